@@ -1,0 +1,1 @@
+"""Hyperparameter search that trains many trials in lock-step on one device."""

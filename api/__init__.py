@@ -1,0 +1,1 @@
+"""Ways in: the command line, the HTTP routes and the web page."""

@@ -1,0 +1,1 @@
+"""What is trained: data, networks, cohorts, kernels and heads."""

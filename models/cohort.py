@@ -1,0 +1,159 @@
+"""K members trained in lock-step, an epoch at a time. Between epochs any slot can be emptied or refilled."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.models import augment, masks
+from paceline.models.engine import Batch, State
+from paceline.models.model import Model
+from paceline.models.params import Params
+from paceline.models.schedule import learning_rates
+from paceline.models.subsets import DeviceData, Rows, Subset
+
+Metrics = dict[str, float]
+EVALUATION_ROWS = {"cpu": 256, "cuda": 512}
+
+
+@dataclass(frozen=True)
+class Member:
+    params: Params
+    seed: int  # below 2**31
+    rows: Rows = field(default_factory=Rows)
+
+
+def diverged(metrics: Metrics) -> bool:
+    return not all(math.isfinite(metrics[name]) for name in ("train_loss", "val_loss") if name in metrics)
+
+
+class Cohort:
+    """`like` gives the shape and the number of rows, which all members must share."""
+
+    def __init__(self, model: Model[Any], like: Member, data: DeviceData, slots: int) -> None:
+        self.model, self.data, self.slots = model, data, slots
+        self.engine = model.engine(like.params, data.schema, slots, data.device)
+        self.members: dict[int, Member] = {}
+        self.epochs: dict[int, int] = {}  # completed, by slot
+
+        subset = data.subset(like.rows)
+        batch_size = min(like.params.batch_size, len(subset.train))
+        self.steps = len(subset.train) // batch_size
+
+        def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=data.device)
+
+        # A CUDA graph reads these, so they only ever change in place.
+        self._order = zeros(self.steps, slots, batch_size, dtype=torch.int64)
+        self._rates = zeros(self.steps, slots)
+        self._cursor = zeros(1, dtype=torch.int64)
+        self._seeds, self._taken = zeros(2, slots, dtype=torch.int32)
+        self._strength, self._loss = zeros(2, slots)
+        self._shift, self._scale = zeros(2, slots, 1, *subset.inputs.shift.shape) + 1
+        self._target_shift, self._target_scale = zeros(2, slots, 1, data.schema.targets) + 1
+        self._validation = zeros(slots, len(subset.validation), dtype=torch.int64)
+        self._graphs: dict[bool, torch.cuda.CUDAGraph] = {}
+
+    def subset(self, slot: int) -> Subset:
+        return self.data.subset(self.members[slot].rows)
+
+    def add(self, member: Member, state: State | None = None, epoch: int = 0) -> int:
+        """Starts a member, or continues it from its `state` after `epoch` epochs. Returns its slot."""
+        slot = next(slot for slot in range(self.slots) if slot not in self.members)
+        params, subset = member.params, self.data.subset(member.rows)
+        self.engine.load(slot, params, state or self.model.initial(params, member.seed, subset))
+        self.members[slot], self.epochs[slot] = member, epoch
+        self._seeds[slot], self._taken[slot] = member.seed, epoch * self.steps
+        self._strength[slot] = params.augment_strength if params.augment else 0
+        self._shift[slot], self._scale[slot] = subset.inputs.shift, subset.inputs.scale
+        if subset.targets:
+            self._target_shift[slot], self._target_scale[slot] = subset.targets.shift, subset.targets.scale
+        self._validation[slot] = subset.validation
+        return slot
+
+    def remove(self, slot: int) -> None:
+        del self.members[slot], self.epochs[slot]
+        self.engine.clear(slot)
+
+    def train_epoch(self) -> dict[int, Metrics]:
+        """Trains every member for one epoch, and returns the metrics of the weights that it ends with, by slot."""
+        self._plan_epoch()
+        augmenting = any(member.params.augment for member in self.members.values())
+        for _ in range(self.steps):
+            if augmenting in self._graphs:
+                self._graphs[augmenting].replay()
+            elif self.engine.capturable and self.data.device.type == "cuda":
+                self._graphs[augmenting] = _run_and_capture(lambda: self._step(augmenting))
+            else:
+                self._step(augmenting)
+        for slot in self.members:
+            self.epochs[slot] += 1
+        return self._score()
+
+    def evaluate(self, call: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+        """The engine's `predict` or `features` on each slot's rows [K, N], in chunks."""
+        chunks = rows.split(EVALUATION_ROWS[self.data.device.type], 1)
+        return torch.cat([call(self._inputs(chunk)) for chunk in chunks], 1)
+
+    def _plan_epoch(self) -> None:
+        rates = np.zeros((self.steps, self.slots), np.float32)
+        steps, _, batch_size = self._order.shape
+        for slot, member in self.members.items():
+            epoch, rows = self.epochs[slot], self.subset(slot).train
+            shuffle = np.random.default_rng([member.seed, epoch]).permutation(len(rows))[: steps * batch_size]
+            self._order[:, slot] = rows[torch.from_numpy(shuffle).to(rows.device)].view(steps, batch_size)
+            rates[:, slot] = learning_rates(member.params, epoch, steps)
+        self._rates.copy_(torch.from_numpy(rates))
+        self._cursor.zero_()
+        self._loss.zero_()
+
+    def _inputs(self, rows: Tensor) -> Tensor:
+        x = self.data.x.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+        return x.float().sub_(self._shift).div_(self._scale)
+
+    def _step(self, augmenting: bool) -> None:
+        rows, eta = self._order.index_select(0, self._cursor)[0], self._rates.index_select(0, self._cursor)[0]
+        key = masks.derive(self._seeds, self._taken)
+        x, y = self._inputs(rows), self.data.y[rows]
+        if augmenting:
+            x = augment.warp(x, self._strength, key)
+        if self.data.schema.regression:
+            y = (y - self._target_shift) / self._target_scale
+        self._loss += self.engine.step(Batch(x, y, eta, self._taken, key))
+        self._taken += 1
+        self._cursor += 1
+
+    def _score(self) -> dict[int, Metrics]:
+        losses = (self._loss / self.steps).tolist()
+        metrics = {slot: {"train_loss": losses[slot]} for slot in self.members}
+        if self._validation.shape[1] == 0:
+            return metrics
+        all_outputs = self.evaluate(self.engine.predict, self._validation).float().cpu()
+        all_targets = self.data.y[self._validation].cpu()
+        for slot in self.members:
+            outputs, targets, scaling = all_outputs[slot], all_targets[slot], self.subset(slot).targets
+            if scaling:
+                loss = self.model.loss(outputs, (targets - scaling.shift.cpu()) / scaling.scale.cpu())
+                outputs = scaling.invert(outputs)
+            else:
+                loss = self.model.loss(outputs, targets)
+            metrics[slot]["val_loss"] = loss.item()
+            if not diverged(metrics[slot]):  # a user's metric need not cope with NaN
+                metrics[slot] |= self.model.score(outputs, targets)
+        return metrics
+
+
+def _run_and_capture(step: Callable[[], None]) -> torch.cuda.CUDAGraph:
+    """Takes one real step, which compiles the kernels and warms up the libraries, then records the next."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    torch.cuda.current_stream().wait_stream(stream)
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    return graph

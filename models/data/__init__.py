@@ -1,0 +1,1 @@
+"""Data sets: the built-in ones and the readers of users' files. Nothing here imports torch."""

@@ -1,0 +1,25 @@
+"""The `data` entry of a spec."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+
+BuiltIn = Literal["digits", "usps", "mnist"]
+
+
+class Files(BaseModel):
+    """A user's own data."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    path: str = Field(min_length=1, max_length=4096)
+    label: str | None = Field(None, description="The column that holds the label or target")
+    shape: tuple[PositiveInt, ...] | None = Field(None, description="Image shape of flat rows of pixels")
+    task: Literal["classification", "regression"] = "classification"
+    validation: float = Field(
+        0.15, gt=0, lt=0.5, description="Share of rows held out, where the data has no such split"
+    )
+    test: float = Field(0.15, gt=0, lt=0.5, description="Likewise for the test split")
+
+
+Source = BuiltIn | Files

@@ -1,0 +1,57 @@
+"""The boundary between a cohort and whatever computes its steps."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+# A member's state: the plain module's `state_dict`, plus entries whose names begin with OPTIMIZER.
+# It is the same for every engine, so a member can move between engines, devices and cohort sizes.
+State = dict[str, Tensor]
+OPTIMIZER = "optimizer/"
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's input for all K slots, on the device. Rows of empty slots are valid but meaningless."""
+
+    x: Tensor  # [K, B, *input_shape] float32, normalised
+    y: Tensor  # [K, B] int64, or [K, B, targets] float32
+    eta: Tensor  # [K] float32
+    step: Tensor  # [K] int32, steps that each member has taken before this one
+    key: Tensor  # [K] int32, this step's key for `masks`
+
+
+class Engine(ABC):
+    """K members of one shape. No member's result may depend on another's, even on one that holds NaN."""
+
+    name: str
+    note: str | None = None  # why a faster engine could not be used
+    # Whether `step` may be recorded once as a CUDA graph: it never waits for the device, and `load` and `clear`
+    # change its tensors in place.
+    capturable = False
+
+    @abstractmethod
+    def load(self, slot: int, params: Any, state: State) -> None:
+        """Puts a member in a slot. Without optimizer entries in `state`, its optimizer starts afresh."""
+
+    @abstractmethod
+    def clear(self, slot: int) -> None:
+        """Empties a slot."""
+
+    @abstractmethod
+    def state(self, slot: int) -> State:
+        """A copy of a member's state, on the CPU."""
+
+    @abstractmethod
+    def step(self, batch: Batch) -> Tensor:
+        """Trains every member on its batch, and returns the losses [K]."""
+
+    @abstractmethod
+    def predict(self, x: Tensor) -> Tensor:
+        """Outputs [K, N, outputs] in evaluation mode, for inputs [K, N, *input_shape]."""
+
+    def features(self, x: Tensor) -> Tensor:
+        """What the plain module's `features` gives, [K, N, features]. Only models with SVM heads need it."""
+        raise NotImplementedError(f"the {self.name} engine has no features for a head")

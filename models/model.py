@@ -1,0 +1,88 @@
+"""What paceline needs to know of a kind of model.
+
+Specs are checked without torch, so a subclass imports it inside the methods that need it.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Generic, Literal, TypeVar
+
+from paceline.models.data.dataset import Schema
+from paceline.models.errors import InputError
+from paceline.models.params import Params
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor, nn
+
+    from paceline.models.engine import Engine, State
+    from paceline.models.subsets import Subset
+
+P = TypeVar("P", bound=Params)
+
+METRICS = ("train_loss", "val_loss", "val_error", "parameters")
+
+
+class Model(ABC, Generic[P]):
+    name: str  # as a spec names it
+    params: type[P]
+    scaling: Literal["standard", "unit"] = "standard"  # inputs get mean 0 and sd 1, or the range 0 to 1
+    metrics: tuple[str, ...] = METRICS  # what an objective or a constraint can name
+
+    @abstractmethod
+    def build(self, params: P, schema: Schema) -> nn.Module:
+        """The plain module: it defines the network, and is what gets exported."""
+
+    def check(self, params: P, schema: Schema) -> None:
+        """Raises `InputError` if these settings cannot be trained on such data."""
+        if params.augment and len(schema.input_shape) != 3:
+            raise InputError("params.augment: only images can be augmented; give flat rows of pixels a data.shape")
+
+    def size(self, params: P, schema: Schema) -> int:
+        """The number of parameters."""
+        return sum(weight.numel() for weight in self.build(params, schema).parameters())
+
+    def shape(self, params: P, schema: Schema) -> Hashable:
+        """Trials for which this is equal can share a cohort."""
+        return params.shape()
+
+    def slots(self, params: P, schema: Schema, device: torch.device) -> int:
+        """The smallest cohort that keeps the device busy and fits its memory."""
+        return 8 if device.type == "cuda" else 1
+
+    def engine(self, params: P, schema: Schema, slots: int, device: torch.device) -> Engine:
+        from paceline.models.reference import ReferenceEngine
+
+        return ReferenceEngine(self, params, schema, slots, device)
+
+    def initial(self, params: P, seed: int, subset: Subset) -> State:
+        """The plain module's state before training."""
+        import torch
+
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            return dict(self.build(params, subset.schema).state_dict())
+
+    def forward(self, module: nn.Module, x: Tensor, key: Tensor) -> Tensor:
+        """A training pass whose randomness derives from `key` alone (see `masks`)."""
+        return module(x, key)
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The mean loss of one member's batch. Regression targets arrive standardised."""
+        from torch.nn import functional
+
+        if targets.is_floating_point():
+            return functional.mse_loss(outputs, targets)
+        return functional.cross_entropy(outputs, targets)
+
+    def score(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
+        """Validation metrics besides the loss. Regression outputs and targets are in the user's units."""
+        if targets.is_floating_point():
+            return {"val_error": (outputs - targets).square().mean().sqrt().item()}
+        return {"val_error": int((outputs.argmax(-1) != targets).sum()) / len(targets)}
+
+    def heads(self, params: P) -> tuple[str, ...]:
+        """The heads that confirmation chooses among, the preferred first (see `heads`)."""
+        return ("softmax",)

@@ -1,0 +1,39 @@
+"""The settings that every model is trained with."""
+
+from collections.abc import Hashable
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+MAX_EPOCHS = 10_000
+
+
+class Params(BaseModel):
+    """One trial's settings. A model adds its own in a subclass."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    # These may differ between the members of a cohort. Every other field selects a cohort.
+    per_member: ClassVar[frozenset[str]] = frozenset(
+        {"eta", "lambda1", "lambda2", "momentum", "epochs", "schedule", "annealed", "augment", "augment_strength"}
+    )
+    # A field named here is searched only while the other fields have these values.
+    applies_when: ClassVar[dict[str, dict[str, Any]]] = {
+        "augment_strength": {"augment": True},
+        "annealed": {"schedule": "paper"},
+    }
+
+    eta: float = Field(0.1, gt=0, description="Peak learning rate")
+    lambda1: float = Field(0.0, ge=0, description="Weight of the L1 penalty")
+    lambda2: float = Field(0.0, ge=0, description="Weight of the L2 penalty; with adamw, its weight decay")
+    momentum: float = Field(0.9, ge=0, lt=1, description="SGD's momentum; with adamw, its first beta")
+    optimizer: Literal["sgd", "adamw"] = "sgd"
+    epochs: int = Field(20, ge=1, le=MAX_EPOCHS)
+    batch_size: int = Field(128, ge=2, le=65_536)
+    schedule: Literal["cosine", "paper", "constant"] = "cosine"
+    annealed: float = Field(0.2, gt=0, le=1, description="Share of the epochs that the paper's schedule anneals")
+    augment: bool = Field(False, description="Random affine warps of the training images")
+    augment_strength: float = Field(1.0, ge=0, le=4)
+
+    def shape(self) -> Hashable:
+        return tuple((name, value) for name, value in self if name not in self.per_member)

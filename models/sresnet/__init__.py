@@ -1,0 +1,96 @@
+"""The maxout residual network with stochastic input shortcuts, of Oyedotun et al."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+from pydantic import Field, field_validator
+
+from paceline.models.data.dataset import Schema
+from paceline.models.errors import InputError
+from paceline.models.model import Model
+from paceline.models.params import Params
+
+if TYPE_CHECKING:
+    from torch import nn
+
+SVM_C = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)
+
+
+class SResNetParams(Params):
+    """The defaults are the paper's for USPS."""
+
+    per_member: ClassVar[frozenset[str]] = Params.per_member | {"p_s", "p_h", "head", "svm_c"}
+
+    p_s: float = Field(0.8, ge=0, le=1, description="Probability of keeping an input shortcut")
+    p_h: float = Field(0.7, gt=0, le=1, description="Probability of keeping a hidden unit")
+    lambda1: float = Field(1e-5, ge=0, description="Weight of the L1 penalty")
+    lambda2: float = Field(1e-3, ge=0, description="Weight of the L2 penalty")
+    epochs: int = Field(100, ge=1, le=10_000)
+    schedule: Literal["cosine", "paper", "constant"] = "paper"
+    depth: int = Field(54, ge=4, le=1000, description="Hidden layers: a stem, two per block, and a dense layer")
+    width: int = Field(12, ge=1, le=1024, description="Channels")
+    filter_size: int = Field(3, ge=1, le=11)
+    dense: int = Field(80, ge=1, le=16_384, description="Units of the dense layer")
+    activation: Literal["maxout", "relu"] = "maxout"
+    head: Literal["auto", "softmax", "svm", "standardised_svm"] = "auto"
+    svm_c: float | None = Field(None, gt=0, description="The SVM's C; chosen on validation data if not given")
+
+    @field_validator("depth")
+    @classmethod
+    def _even(cls, depth: int) -> int:
+        if depth % 2:
+            raise ValueError(f"blocks have two layers, so the depth must be even, got {depth}")
+        return depth
+
+    @field_validator("filter_size")
+    @classmethod
+    def _odd(cls, size: int) -> int:
+        if size % 2 == 0:
+            raise ValueError(f"must be odd, got {size}")
+        return size
+
+    @property
+    def pieces(self) -> int:
+        return 2 if self.activation == "maxout" else 1
+
+    @property
+    def groups(self) -> tuple[int, ...]:
+        """Blocks in each of the three groups, which a 2x2 max-pool separates: 9, 9, 8 at depth 54."""
+        blocks = (self.depth - 2) // 2
+        return tuple((blocks + 2 - group) // 3 for group in range(3))
+
+    def feature_count(self, schema: Schema) -> int:
+        _, height, width = schema.input_shape
+        return self.width * (height // 4) * (width // 4)
+
+
+class SResNetModel(Model[SResNetParams]):
+    name = "sresnet"
+    params = SResNetParams
+
+    def build(self, params: SResNetParams, schema: Schema) -> nn.Module:
+        from paceline.models.sresnet.network import SResNet
+
+        return SResNet(params, schema)
+
+    def check(self, params: SResNetParams, schema: Schema) -> None:
+        if len(schema.input_shape) != 3:
+            raise InputError("model: sresnet needs images; give flat rows of pixels a data.shape, or use model: dbn")
+        if min(schema.input_shape[1:]) < 4:
+            raise InputError(f"model: sresnet pools twice, so images must be 4x4 or more, got {schema.input_shape[1:]}")
+        if schema.regression and params.head not in ("auto", "softmax"):
+            raise InputError("params.head: an SVM head needs classes, and this data has regression targets")
+
+    def size(self, params: SResNetParams, schema: Schema) -> int:
+        convolutions, maps, units = params.depth - 1, params.pieces * params.width, params.pieces * params.dense
+        inputs = schema.input_shape[0] + (convolutions - 1) * params.width
+        trunk = maps * (inputs * params.filter_size**2 + 2 * convolutions)
+        return trunk + units * (params.feature_count(schema) + 2) + (params.dense + 1) * schema.outputs
+
+    def heads(self, params: SResNetParams) -> tuple[str, ...]:
+        kinds = ("softmax", "standardised_svm", "svm") if params.head == "auto" else (params.head,)
+        costs = (params.svm_c,) if params.svm_c else SVM_C
+        return tuple(
+            name for kind in kinds for name in ([kind] if kind == "softmax" else [f"{kind}@{c}" for c in costs])
+        )

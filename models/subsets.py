@@ -1,0 +1,125 @@
+"""The data on the device, and the rows of it that a member trains and is scored on."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.models.data.dataset import Dataset, Schema
+from paceline.models.engine import State
+
+
+class Shelf(Protocol):
+    """Keeps results that several workers, or a resumed study, would otherwise compute again."""
+
+    def get(self, name: str) -> bytes | None: ...
+
+    def put(self, name: str, content: bytes) -> None: ...
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """Maps values to (value - shift) / scale, with one pair per channel or column."""
+
+    shift: Tensor
+    scale: Tensor
+
+    @classmethod
+    def fit(cls, values: Tensor, rows: Tensor, kind: str) -> "Scaling":
+        """From those rows alone. It reads them in chunks, so that the data is never held twice."""
+        axes = [0, *range(2, values.dim())]
+        count, total, squares, lows, highs = 0, 0.0, 0.0, [], []
+        origin = values[rows[:1]].double().mean(axes, keepdim=True)  # keeps the sum of squares well conditioned
+        for chunk in rows.split(max(1, 2**21 // values[0].numel())):
+            part = values[chunk].double() - origin
+            count += part.numel() // part.shape[1]
+            total, squares = total + part.sum(axes, keepdim=True), squares + part.square().sum(axes, keepdim=True)
+            lows.append(part.amin(axes, keepdim=True))
+            highs.append(part.amax(axes, keepdim=True))
+        if kind == "unit":
+            shift = torch.cat(lows).amin(0, keepdim=True)
+            scale = torch.cat(highs).amax(0, keepdim=True) - shift
+        else:
+            shift = torch.as_tensor(total / count)
+            scale = (squares / count - shift.square()).clamp_min(0).sqrt()
+        return cls((shift + origin)[0].float(), torch.where(scale > 0, scale, 1)[0].float())
+
+    def apply(self, values: Tensor) -> Tensor:
+        return (values - self.shift) / self.scale
+
+    def invert(self, values: Tensor) -> Tensor:
+        return values * self.scale.to(values.device) + self.shift.to(values.device)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Which rows a member trains on: the training split, all but one fold, or everything (the refit)."""
+
+    folds: int = 1
+    fold: int = 0
+    refit: bool = False
+
+
+@dataclass(frozen=True)
+class Subset:
+    data: "DeviceData"
+    rows: Rows
+    train: Tensor  # row numbers
+    validation: Tensor  # empty in a refit
+    inputs: Scaling
+    targets: Scaling | None  # for regression
+
+    @property
+    def schema(self) -> Schema:
+        return self.data.schema
+
+    def shared(self, name: str, compute: Callable[[], State]) -> State:
+        """`compute()`, done once for these rows however many trials ask for it under this name."""
+        return self.data.shared(f"{name}-{self.rows.folds}-{self.rows.fold}-{int(self.rows.refit)}", compute)
+
+
+class DeviceData:
+    def __init__(self, dataset: Dataset, scaling: str, device: torch.device, shelf: Shelf | None = None) -> None:
+        self.schema, self.device = dataset.schema, device
+        with warnings.catch_warnings(action="ignore"):  # arrays in Ray's object store are read-only, as these stay
+            self.x, self.y = torch.as_tensor(dataset.x, device=device), torch.as_tensor(dataset.y, device=device)
+        self._dataset, self._scaling, self._shelf = dataset, scaling, shelf
+        self._subsets: dict[Rows, Subset] = {}
+        self._shared: dict[str, State] = {}
+
+    def subset(self, rows: Rows) -> Subset:
+        if rows not in self._subsets:
+            held = torch.from_numpy(self._held_out(rows)).to(self.device)
+            train, validation = (~held).nonzero()[:, 0], held.nonzero()[:, 0]
+            inputs = Scaling.fit(self.x, train, self._scaling)
+            targets = Scaling.fit(self.y, train, "standard") if self.schema.regression else None
+            self._subsets[rows] = Subset(self, rows, train, validation, inputs, targets)
+        return self._subsets[rows]
+
+    def _held_out(self, rows: Rows) -> np.ndarray:
+        y = self._dataset.y
+        held = np.zeros(len(y), bool)
+        if rows.folds > 1:
+            # Dealing rows out in order of their label stratifies the folds. The few rows left over always train,
+            # so that all folds have one size and can share a cohort.
+            order = np.random.default_rng(0).permutation(len(y))[: len(y) - len(y) % rows.folds]
+            order = order[np.argsort(y.reshape(len(y), -1)[order, 0], kind="stable")]
+            held[order[rows.fold :: rows.folds]] = True
+        elif not rows.refit:
+            held[self._dataset.train_size :] = True
+        return held
+
+    def shared(self, name: str, compute: Callable[[], State]) -> State:
+        from safetensors.torch import load, save
+
+        if name not in self._shared:
+            stored = self._shelf.get(name) if self._shelf else None
+            state = load(stored) if stored else compute()
+            if self._shelf and not stored:
+                self._shelf.put(name, save(state))
+            self._shared = dict([*self._shared.items()][-15:]) | {name: state}
+        return self._shared[name]
