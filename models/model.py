@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
+from pathlib import Path
 from typing import TYPE_CHECKING, Generic, Literal, TypeVar
 
 from paceline.models.data.dataset import Schema
@@ -30,6 +31,7 @@ class Model(ABC, Generic[P]):
     params: type[P]
     scaling: Literal["standard", "unit"] = "standard"  # inputs get mean 0 and sd 1, or the range 0 to 1
     metrics: tuple[str, ...] = METRICS  # what an objective or a constraint can name
+    fingerprint: str = ""  # a hash of the user's source, if the model has any
 
     @abstractmethod
     def build(self, params: P, schema: Schema) -> nn.Module:
@@ -86,3 +88,7 @@ class Model(ABC, Generic[P]):
     def heads(self, params: P) -> tuple[str, ...]:
         """The heads that confirmation chooses among, the preferred first (see `heads`)."""
         return ("softmax",)
+
+    def export(self, folder: Path) -> str:
+        """Writes the code that the model needs into `folder`, and returns the name that finds it there."""
+        return self.name

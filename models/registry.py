@@ -1,7 +1,7 @@
 """Finds a model by the name that a spec gives it."""
 
-from functools import cache
 from importlib.metadata import entry_points
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
@@ -16,8 +16,8 @@ def installed() -> list[str]:
     return [*BUILT_IN, *sorted(entry_points(group="paceline.models").names - BUILT_IN.keys())]
 
 
-@cache
-def find(name: str) -> Model[Any]:
+def find(name: str, folder: Path | None = None) -> Model[Any]:
+    """A relative file is looked up in `folder`, by default the working directory."""
     if name in BUILT_IN:
         return resolve_name(BUILT_IN[name])()
     raise InputError(f"model: unknown model {name!r}; {nearest(name, installed())}")
