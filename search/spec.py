@@ -1,0 +1,217 @@
+"""A study's spec: the YAML file, the request body and the Python argument. Validating one runs no model code."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    StrictBool,
+    StrictInt,
+    StrictStr,
+    Tag,
+    ValidationError,
+    model_validator,
+)
+
+from paceline.models.data.source import BuiltIn, Files
+from paceline.models.errors import InputError, nearest
+
+MAX_TRIALS = 100_000
+NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$"
+
+Value = StrictBool | StrictInt | float | StrictStr | None
+
+
+class SpecError(InputError):
+    def __init__(self, *problems: tuple[str, str]) -> None:
+        super().__init__("\n".join(f"{field}: {cause}" for field, cause in problems))
+        self.problems = problems  # (field, cause)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Range(Section):
+    """Whole numbers if the parameter takes whole numbers. Equal bounds fix the value."""
+
+    low: float
+    high: float
+    log: bool = False
+    step: float | None = Field(None, gt=0)
+    when: dict[str, Value] = Field({}, description="Searched only while these parameters have these values")
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.low > self.high:
+            raise ValueError(f"low ({self.low:g}) is above high ({self.high:g})")
+        if self.log and self.low <= 0:
+            raise ValueError(f"a log range needs low > 0, got {self.low:g}")
+        if self.log and self.step:
+            raise ValueError("a range takes log or step, not both")
+        return self
+
+
+class Choice(Section):
+    choices: list[Value] = Field(min_length=1, max_length=1000)
+    when: dict[str, Value] = Field({}, description="Searched only while these parameters have these values")
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd]?)", value)
+    if not match:
+        raise ValueError(f"expected seconds, or a duration such as 90s, 10m or 2h, got {value!r}")
+    return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+
+
+class Budget(Section):
+    """No trial starts once any of these is reached. Trials in flight run to their end."""
+
+    trials: int | None = Field(None, ge=1, le=MAX_TRIALS)
+    time: Annotated[float | None, BeforeValidator(_seconds, json_schema_input_type=float | str | None)] = Field(
+        None, gt=0, description="Seconds of searching, or a duration such as 10m"
+    )
+    target: float | None = Field(None, description="A value of the first objective that is good enough")
+
+    @model_validator(mode="after")
+    def _bounded(self) -> Self:
+        if self.trials is None and self.time is None and self.target is None:
+            raise ValueError("give trials, time or target")
+        return self
+
+
+class Confirm(Section):
+    top: int = Field(4, ge=1, le=32)
+    seeds: int = Field(5, ge=1, le=32)
+
+
+class Limit(Section):
+    min: float | None = None
+    max: float | None = None
+
+    @model_validator(mode="after")
+    def _bounded(self) -> Self:
+        if self.min is None and self.max is None:
+            raise ValueError("give min or max")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError(f"min ({self.min:g}) is above max ({self.max:g})")
+        return self
+
+    def excess(self, value: float) -> float:
+        """Positive when the value breaks the limit."""
+        return max(self.min - value if self.min is not None else 0, value - self.max if self.max is not None else 0)
+
+
+class Resources(Section):
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    workers: int | None = Field(None, ge=1, le=256, description="The most workers to use")
+    threads: int | None = Field(None, ge=1, le=256, description="Cores for each worker")
+    cohort: int | None = Field(None, ge=1, le=512, description="K, the number of slots on each worker")
+
+
+def _form(value: Any) -> str:
+    """Tells the forms of a parameter apart, so that an error speaks only of the one that was meant."""
+    if isinstance(value, Mapping):
+        return "<choice>" if "choices" in value else "<range>"
+    return {Choice: "<choice>", Range: "<range>", list: "<list>", tuple: "<list>"}.get(type(value), "<value>")
+
+
+Parameter = Annotated[
+    Annotated[Value, Tag("<value>")]
+    | Annotated[list[Value], Field(min_length=1, max_length=1000), Tag("<list>")]
+    | Annotated[Range, Tag("<range>")]
+    | Annotated[Choice, Tag("<choice>")],
+    Discriminator(_form),
+]
+Data = Annotated[
+    Annotated[BuiltIn, Tag("<name>")] | Annotated[Files, Tag("<files>")],
+    Discriminator(lambda value: "<name>" if isinstance(value, str) else "<files>"),
+]
+Objectives = Annotated[
+    list[str],
+    Field(min_length=1, max_length=4),
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value, json_schema_input_type=str | list[str]),
+]
+Confirmation = Annotated[
+    Confirm | None,
+    BeforeValidator(
+        lambda value: None if value == "none" else value, json_schema_input_type=Confirm | Literal["none"] | None
+    ),
+]
+
+
+class StudySpec(Section):
+    name: str = Field(pattern=NAME)
+    model: str = Field("sresnet", min_length=1, max_length=1024)
+    data: Data
+    params: dict[str, Parameter] = Field({}, max_length=100, description="A value fixes, a range or a list searches")
+    objective: Objectives = ["val_loss"]
+    maximize: list[str] = Field([], max_length=4, description="Objectives of which more is better")
+    constraints: dict[str, Limit] = Field({}, max_length=16, description="Limits on metrics that a winner must meet")
+    sampler: Literal["tpe", "gp", "cmaes", "qmc", "random", "grid", "nsga2"] = "tpe"
+    pruner: Literal["asha", "hyperband", "median", "none"] = "asha"
+    grace: int | None = Field(None, ge=1, description="Epochs before a trial can first be pruned")
+    folds: int = Field(1, ge=1, le=20, description="Above 1, validate over this many folds")
+    baseline: dict[str, Value] = Field({}, description="Settings to beat: the first trial, never pruned")
+    enqueue: list[dict[str, Value]] = Field([], max_length=1000, description="Trials to run first, never pruned")
+    warm_start: str | None = Field(None, pattern=NAME, description="A study whose best settings are tried first")
+    budget: Budget = Budget(trials=64)
+    confirm: Confirmation = Confirm()
+    resources: Resources = Resources()
+    seed: int = Field(0, ge=0, lt=2**31)
+
+    def sign(self, objective: str) -> int:
+        """The factor that makes less of an objective better."""
+        return -1 if objective in self.maximize else 1
+
+    def values(self, searched: Mapping[str, Any]) -> dict[str, Any]:
+        """A trial's settings: the fixed parameters and its searched ones."""
+        return {name: value for name, value in self.params.items() if _form(value) == "<value>"} | dict(searched)
+
+
+def parse_spec(content: Any) -> StudySpec:
+    try:
+        return StudySpec.model_validate(content)
+    except ValidationError as error:
+        raise SpecError(*problems(error, StudySpec)) from None
+
+
+_SECTIONS: dict[str, type[BaseModel]] = {
+    "<range>": Range,
+    "<choice>": Choice,
+    "<files>": Files,
+    "budget": Budget,
+    "confirm": Confirm,
+    "constraints": Limit,
+    "resources": Resources,
+}
+
+
+def problems(error: ValidationError, root: type[BaseModel], prefix: str = "") -> list[tuple[str, str]]:
+    """Pydantic's findings as (field, cause), one for each field."""
+    found: dict[str, str] = {}
+    # A misspelt key also leaves the right one missing; the suggestion goes first.
+    for item in sorted(error.errors(), key=lambda item: item["type"] != "extra_forbidden"):
+        place = [str(part) for part in item["loc"]]
+        cause = item["msg"].removeprefix("Value error, ")
+        if item["type"] == "extra_forbidden":
+            section = next((_SECTIONS[part] for part in reversed(place[:-1]) if part in _SECTIONS), root)
+            cause = f"unknown key; {nearest(place[-1], section.model_fields)}"
+        elif item["type"] == "string_pattern_mismatch":
+            cause = "use up to 63 letters, digits, '.', '_' and '-', and begin with a letter or digit"
+        elif item["type"] == "missing":
+            cause = "is required"
+        elif len(place) > 1 and place[-1] in ("bool", "int", "float", "str") and root is StudySpec:
+            place, cause = place[:-1], "expected a finite number, a word, true or false"
+        elif item["type"] != "value_error":
+            cause = f"{cause[0].lower()}{cause[1:]}, got {item['input']!r:.60}"
+        field = ".".join(part for part in [prefix, *place] if part and not part.startswith("<"))
+        found.setdefault(field or "spec", cause)
+    return list(found.items())[:20]

@@ -1,0 +1,88 @@
+"""Reads a spec from text, a file or a preset."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from paceline.models.errors import InputError, nearest
+from paceline.search.spec import SpecError, StudySpec, parse_spec
+
+MAX_BYTES, MAX_DEPTH, MAX_ALIASES = 256 * 1024, 16, 24
+PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.yaml"))}
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        _refuse_repeats([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 takes 1e-5 for a string, and 2024-01-01 for a date.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise SpecError((key, "is given twice"))
+        mapping[key] = value
+    return mapping
+
+
+def parse_text(text: str | bytes, is_json: bool = False) -> Any:
+    """YAML or JSON as plain values, within the limits above."""
+    if len(text) > MAX_BYTES:
+        raise SpecError(("spec", f"is larger than {MAX_BYTES // 1024} KiB"))
+    try:
+        if is_json:
+            return json.loads(text, object_pairs_hook=_refuse_repeats)
+        depth = aliases = 0
+        for event in yaml.parse(text, _Loader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            aliases += isinstance(event, yaml.AliasEvent)
+            if depth > MAX_DEPTH or aliases > MAX_ALIASES:
+                raise SpecError(("spec", f"may nest {MAX_DEPTH} levels deep and use {MAX_ALIASES} aliases"))
+        return yaml.load(text, _Loader)
+    except SpecError:
+        raise
+    except (yaml.YAMLError, ValueError, KeyError, RecursionError) as error:
+        cause = " ".join(re.sub(r'in "<\w+ string>", ', "at ", str(error)).split())
+        raise SpecError(("spec", f"is not valid {'JSON' if is_json else 'YAML'}: {cause:.400}")) from None
+
+
+def read_spec(study: str | Path, overrides: Iterable[str] = ()) -> tuple[StudySpec, Path]:
+    """The spec of a preset or a file after `a.b=value` overrides, and the folder that its paths start from."""
+    path = PRESETS.get(str(study), Path(study))
+    try:
+        with path.open("rb") as file:
+            content = parse_text(file.read(MAX_BYTES + 1), path.suffix.lower() == ".json")
+    except OSError as error:
+        raise InputError(f"{study}: {error.strerror}. As a preset, {nearest(str(study), PRESETS)}") from None
+    if not isinstance(content, dict):
+        raise SpecError(("spec", f"{study} must hold keys and values, such as `data: digits`"))
+    content.setdefault("name", path.stem)
+    for override in overrides:
+        content = _override(content, override)
+    return parse_spec(content), Path.cwd() if str(study) in PRESETS else path.absolute().parent
+
+
+def _override(content: dict[str, Any], override: str) -> dict[str, Any]:
+    field, equals, text = override.partition("=")
+    if not equals or not all(field.split(".")):
+        raise InputError(f"--set {override}: expected a.b=value")
+
+    def replaced(section: Any, keys: list[str]) -> Any:
+        if not keys:
+            return text if field in ("name", "warm_start") else parse_text(text)
+        section = section if isinstance(section, dict) else {}
+        return section | {keys[0]: replaced(section.get(keys[0]), keys[1:])}
+
+    return replaced(content, field.split("."))

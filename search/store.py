@@ -1,0 +1,91 @@
+"""The files that every node must reach: checkpoints, exported models and uploaded data."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from paceline.models.home import home
+
+
+@dataclass(frozen=True)
+class Store:
+    """A folder, on a disk or under an `s3://` address. `store / "name"` is a folder within it."""
+
+    root: str
+    folder: str = ""
+
+    @classmethod
+    def configured(cls) -> "Store":
+        root = os.environ.get("PACELINE_STORE") or str(home() / "store")
+        return cls(root if "://" in root else str(Path(root).expanduser().absolute()))
+
+    def __truediv__(self, name: str) -> "Store":
+        return Store(self.root, f"{self.folder}/{name}")
+
+    @cached_property
+    def _place(self) -> tuple[Any, str]:
+        from pyarrow import fs
+
+        files, path = fs.FileSystem.from_uri(self.root) if "://" in self.root else (fs.LocalFileSystem(), self.root)
+        return files, path.rstrip("/") + self.folder
+
+    def put(self, name: str, content: bytes) -> None:
+        """Atomic: a reader sees the old content or the new."""
+        files, folder = self._place
+        if files.type_name != "local":
+            with files.open_output_stream(f"{folder}/{name}", compression=None) as stream:
+                stream.write(content)
+            return
+        target = Path(folder, name)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(f".{uuid4().hex}.partial")
+        try:
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+        except OSError as error:
+            partial.unlink(missing_ok=True)
+            raise OSError(error.errno, error.strerror, str(target)) from None
+
+    def get(self, name: str) -> bytes | None:
+        files, folder = self._place
+        try:
+            with files.open_input_stream(f"{folder}/{name}", compression=None) as stream:
+                return stream.read()
+        except FileNotFoundError:
+            return None
+
+    def names(self) -> list[str]:
+        """All files below this folder, relative to it."""
+        from pyarrow import fs
+
+        files, folder = self._place
+        found = files.get_file_info(fs.FileSelector(folder, allow_not_found=True, recursive=True))
+        return sorted(info.path.removeprefix(f"{folder}/") for info in found if info.is_file)
+
+    def delete(self, name: str) -> None:
+        files, folder = self._place
+        with suppress(FileNotFoundError):
+            files.delete_file(f"{folder}/{name}")
+
+    def clear(self) -> None:
+        files, folder = self._place
+        with suppress(FileNotFoundError):
+            files.delete_dir(folder)
+
+    def upload(self, source: Path) -> None:
+        for path in source.rglob("*"):
+            if path.is_file() and "__pycache__" not in path.parts:
+                self.put(path.relative_to(source).as_posix(), path.read_bytes())
+
+    def download(self, target: Path) -> None:
+        for name in self.names():
+            if (content := self.get(name)) is not None:
+                (target / name).parent.mkdir(parents=True, exist_ok=True)
+                (target / name).write_bytes(content)

@@ -1,0 +1,197 @@
+"""The studies in a storage: finding, admitting, reading, stopping and deleting them. Imports neither torch nor Ray.
+
+A study's own facts are Optuna user attributes:
+
+    format        the version of this layout
+    identity      id (names its folder in the store), created
+    spec          the `StudySpec`
+    origin        from its first run: data and code fingerprints, package versions, the folder of its paths
+    lease         the token of the driver that may write
+    status        the `Status`
+    stop          the token of a driver that is asked to stop
+    member/KEY    the result of one member of the confirmation or the refit
+    result        the winner, its test figures and its model's folder
+    test_reads    how often the test split was read
+    job, mlflow   the Ray job that the service submitted, and where the mirror is
+"""
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+from uuid import uuid4
+
+import optuna
+from optuna.study import StudyDirection
+
+from paceline.models.errors import InputError, nearest
+from paceline.search.spec import StudySpec
+from paceline.search.status import Status
+from paceline.search.storage import open_storage, storage_location, sync
+from paceline.search.store import Store
+from paceline.search.trials import Trial
+
+FORMAT = 1
+INTERRUPTED = "interrupted: its driver died. Run it again to go on"
+
+
+class UnknownStudy(InputError):
+    pass
+
+
+class Conflict(InputError):
+    """The request is sound, but the stored study does not allow it."""
+
+
+class Study:
+    """A handle on a stored study. Every call reads the storage as it is now."""
+
+    def __init__(self, studies: "Studies", name: str, study_id: int) -> None:
+        self.name, self.storage, self.study_id, self._studies = name, studies.storage, study_id, studies
+        self._ended: dict[int, Trial] = {}
+
+    def attrs(self) -> Mapping[str, Any]:
+        try:
+            attrs = self.storage.get_study_user_attrs(self.study_id)
+        except KeyError:
+            raise UnknownStudy(f"study {self.name} was deleted") from None
+        if attrs.get("format", FORMAT) > FORMAT:
+            raise Conflict(f"study {self.name} has format {attrs['format']}; upgrade paceline, which reads {FORMAT}")
+        return attrs
+
+    def set(self, key: str, value: Any) -> None:
+        self.storage.set_study_user_attr(self.study_id, key, value)
+
+    @property
+    def spec(self) -> StudySpec:
+        return StudySpec.model_validate(self.attrs()["spec"])
+
+    @property
+    def store(self) -> Store:
+        return self._studies.store / "studies" / self.attrs()["identity"]["id"]
+
+    @property
+    def model_store(self) -> Store | None:
+        """The folder of the winner, as `Predictor.save` wrote it."""
+        result = self.attrs().get("result")
+        return self.store / result["model"] if result else None
+
+    def status(self) -> Status:
+        status = Status.model_validate(self.attrs().get("status", {}))
+        return status.ended("failed", INTERRUPTED) if status.driver and not status.driven else status
+
+    def set_status(self, status: Status) -> None:
+        self.set("status", status.model_dump(mode="json", exclude_defaults=True) | {"beat": time.time()})
+
+    def trials(self) -> list[Trial]:
+        """All trials by number. A trial that has ended is the same object in every call."""
+        spec, status = self.spec, self.status()
+        trials = []
+        for frozen in self.storage.get_all_trials(self.study_id, deepcopy=False):
+            trial = self._ended.get(frozen.number) or Trial.of(frozen, spec)
+            if frozen.state.is_finished():
+                self._ended[frozen.number] = trial
+            elif not status.driven:
+                trial = replace(trial, state="waiting")
+            elif live := status.running.get(trial.number):
+                trial = replace(trial, epochs=live[0], value=live[1])
+            trials.append(trial)
+        return trials
+
+    def optuna(self) -> optuna.Study:
+        return optuna.load_study(study_name=self.name, storage=self.storage)
+
+    def request_stop(self) -> None:
+        """Its driver, wherever it runs, stops within a heartbeat."""
+        status = self.status()
+        if status.driver:
+            self.set("stop", status.driver.token)
+        elif status.state == "queued":
+            self.set_status(status.ended("stopped"))
+
+    def delete(self) -> None:
+        if self.status().driven:
+            raise Conflict(f"study {self.name} is running; stop it first")
+        store = self.store
+        self.storage.delete_study(self.study_id)
+        store.clear()
+
+
+class Studies:
+    def __init__(self, location: str | None = None, store: Store | None = None) -> None:
+        self.storage = open_storage(location or storage_location())
+        self.store = store or Store.configured()
+        self._handles: dict[tuple[int, str], Study] = {}
+
+    def all(self) -> list[Study]:
+        """Oldest first. Optuna studies that paceline did not make are left out."""
+        ours = [frozen for frozen in self.storage.get_all_studies() if "spec" in frozen.user_attrs]
+        return [self._handle(frozen.study_name, frozen._study_id, frozen.user_attrs) for frozen in ours]
+
+    def get(self, name: str) -> Study:
+        with suppress(KeyError):
+            study_id = self.storage.get_study_id_from_name(name)
+            if "spec" in (attrs := self.storage.get_study_user_attrs(study_id)):
+                return self._handle(name, study_id, attrs)
+        names = [study.name for study in self.all()]
+        raise UnknownStudy(f"no study is named {name!r}; {nearest(name, names) if names else 'there are none yet'}")
+
+    def admit(self, spec: StudySpec) -> Study:
+        """Creates the study, or finds it again and raises its budget. Any other change is a `Conflict`."""
+        with suppress(UnknownStudy):
+            study = self.get(spec.name)
+            if extends(study.spec, spec):
+                if study.status().driven:
+                    raise Conflict(f"study {spec.name} is running; stop it before raising its budget")
+                study.set("spec", spec.model_dump(mode="json"))
+            return study
+        if spec.warm_start:
+            try:
+                self.get(spec.warm_start)
+            except UnknownStudy as error:
+                raise InputError(f"warm_start: {error}") from None
+        directions = [StudyDirection.MAXIMIZE if spec.sign(n) < 0 else StudyDirection.MINIMIZE for n in spec.objective]
+        try:
+            study_id = self.storage.create_new_study(directions, spec.name)
+        except optuna.exceptions.DuplicatedStudyError:  # another program's, or ours from a creation cut short
+            study_id = self.storage.get_study_id_from_name(spec.name)
+            if self.storage.get_n_trials(study_id) or self.storage.get_study_directions(study_id) != directions:
+                raise Conflict(f"name: another Optuna study in this storage is named {spec.name}") from None
+        study = Study(self, spec.name, study_id)
+        study.set("format", FORMAT)
+        study.set("identity", {"id": f"{spec.name}-{uuid4().hex[:12]}", "created": time.time()})
+        study.set("spec", spec.model_dump(mode="json"))  # last: it marks the study as whole
+        sync(self.storage)
+        return self.get(spec.name)
+
+    def _handle(self, name: str, study_id: int, attrs: Mapping[str, Any]) -> Study:
+        return self._handles.setdefault((study_id, attrs["identity"]["id"]), Study(self, name, study_id))
+
+
+def extends(stored: StudySpec, new: StudySpec) -> bool:
+    """True if `new` only raises the budget, False if it is the same, and a `Conflict` with the difference otherwise."""
+
+    def reach(spec: StudySpec, limit: str) -> float:
+        value = getattr(spec.budget, limit)
+        return math.inf if value is None else value * (-spec.sign(spec.objective[0]) if limit == "target" else 1)
+
+    raised = {f"budget.{limit}" for limit in ("trials", "time", "target") if reach(new, limit) > reach(stored, limit)}
+    changes = [
+        f"  {field}: {old!r} -> {value!r}"
+        for field, old, value in _differences(stored.model_dump(mode="json"), new.model_dump(mode="json"))
+        if field not in raised
+    ]
+    if changes:
+        heading = f"study {new.name} exists with another spec. Only its budget can be raised; else use a new name"
+        raise Conflict("\n".join([heading, *changes]))
+    return bool(raised)
+
+
+def _differences(old: Any, new: Any, field: str = "") -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from _differences(old.get(key), new.get(key), f"{field}.{key}".lstrip("."))
+    elif old != new:
+        yield field, old, new
