@@ -1,0 +1,143 @@
+"""A study's winner, ready to use: the ensemble of its refit seeds, on the CPU."""
+
+import math
+import statistics
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import TypeAdapter
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from paceline.models import heads, registry, svm
+from paceline.models.data.dataset import Schema, Split
+from paceline.models.engine import State
+from paceline.models.errors import InputError
+from paceline.models.model import Model
+from paceline.models.params import Params
+from paceline.models.subsets import Scaling
+
+FORMAT = 1
+DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
+CHUNK_ROWS = 256
+
+_SCHEMA, _JSON = TypeAdapter(Schema), TypeAdapter(dict[str, Any])
+
+
+def join(states: list[State]) -> State:
+    """Several members' states as the one flat mapping that safetensors stores."""
+    return {f"{number}/{name}": tensor for number, state in enumerate(states) for name, tensor in state.items()}
+
+
+def separate(joined: State) -> list[State]:
+    states: dict[int, State] = {}
+    for key, tensor in joined.items():
+        number, name = key.split("/", 1)
+        states.setdefault(int(number), {})[name] = tensor
+    return [states[number] for number in sorted(states)]
+
+
+class _Network:
+    """One exported member: from inputs in the file's units to class scores, or to values in the user's units."""
+
+    def __init__(self, module: Any, state: State) -> None:
+        state = dict(state)
+
+        def scaling(prefix: str) -> Scaling:
+            return Scaling(state.pop(f"{prefix}shift"), state.pop(f"{prefix}scale"))
+
+        self._inputs, self._svm = scaling(heads.INPUTS), state.pop(heads.SVM, None)
+        self._targets = scaling(heads.TARGETS) if f"{heads.TARGETS}shift" in state else None
+        module.load_state_dict(state)
+        self._module = module.eval()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = self._inputs.apply(x)
+        if self._svm is not None:
+            return svm.decide(self._module.features(x), self._svm)
+        return self._targets.invert(self._module(x)) if self._targets else self._module(x)
+
+
+class Predictor:
+    """`members` come from `heads.export_members`. One that diverged is counted, and left out of the ensemble."""
+
+    def __init__(self, model: Model[Any], params: Params, schema: Schema, head: str, members: list[State]) -> None:
+        self.model, self.params, self.schema, self.head, self.members = model, params, schema, head, members
+        sound = [state for state in members if not any(tensor.isnan().any() for tensor in state.values())]
+        if not sound:
+            raise InputError(f"params.eta: all {len(members)} seeds diverged; lower it from {params.eta:g}")
+        self._networks = [_Network(model.build(params, schema), state) for state in sound]
+
+    def predict(self, x: np.ndarray) -> np.ndarray:
+        """The user's labels [N], or values [N, targets], for x [N, *input_shape] in the file's units."""
+        outputs = self._ensemble(self._outputs(x)).numpy()
+        return outputs if self.schema.regression else np.array(self.schema.classes)[outputs.argmax(1)]
+
+    def evaluate(self, split: Split) -> dict[str, Any]:
+        """The error (for regression, RMSE) of each member and of their ensemble, as plain JSON values."""
+        outputs, targets = self._outputs(split.x), torch.tensor(split.y)
+        ensemble = self._ensemble(outputs)
+        errors = [heads.error(self.model, own, targets) for own in outputs]
+        report = {
+            "mean": statistics.fmean(errors),
+            "sd": statistics.stdev(errors) if len(errors) > 1 else None,
+            "seeds": len(errors),
+            "diverged": len(self.members) - len(errors),
+            "errors": errors,
+            "ensemble": heads.error(self.model, ensemble, targets),
+            "metrics": {name: float(value) for name, value in self.model.score(ensemble, targets).items()},
+        }
+        if not self.schema.regression:
+            count = self.schema.outputs
+            confusion = torch.bincount(targets * count + ensemble.argmax(1), minlength=count**2).view(count, count)
+            report |= {"confusion": confusion.tolist(), "classes": list(self.schema.classes)}
+        return report
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / WEIGHTS).write_bytes(save(join(self.members)))
+        description = {
+            "format": FORMAT,
+            "model": self.model.export(folder),
+            "params": self.params.model_dump(mode="json"),
+            "schema": self.schema,
+            "head": self.head,
+        }
+        (folder / DESCRIPTION).write_bytes(_JSON.dump_json(description, indent=2))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Predictor":
+        try:
+            description = _JSON.validate_json((folder / DESCRIPTION).read_bytes())
+            if (found := description["format"]) != FORMAT:
+                raise ValueError(f"it has format {found}, and this version of paceline reads format {FORMAT}")
+            model = registry.find(description["model"], folder)
+            params, schema = model.params(**description["params"]), _SCHEMA.validate_python(description["schema"])
+            return cls(model, params, schema, description["head"], separate(load((folder / WEIGHTS).read_bytes())))
+        except (OSError, KeyError, ValueError, SafetensorError) as error:
+            raise InputError(f"{folder}: cannot load the model: {error}") from error
+
+    @torch.no_grad()
+    def _outputs(self, x: np.ndarray) -> Tensor:
+        """[members, N, outputs]"""
+        if x.shape[1:] != self.schema.input_shape:
+            raise InputError(f"the model takes rows of shape {self.schema.input_shape}, got {x.shape[1:]}")
+        outputs = torch.empty(len(self._networks), len(x), self.schema.outputs)
+        for first in range(0, len(x), CHUNK_ROWS):
+            chunk = torch.from_numpy(np.array(x[first : first + CHUNK_ROWS], np.float32))
+            part = torch.stack([network(chunk) for network in self._networks]).float()
+            sound = chunk.isfinite().flatten(1).all(1) & part.isfinite().all(2).all(0)
+            if not sound.all():
+                row = first + int(sound.int().argmin()) + 1
+                raise InputError(f"row {row}: no finite prediction; look for a missing, infinite or huge value in it")
+            outputs[:, first : first + CHUNK_ROWS] = part
+        return outputs
+
+    def _ensemble(self, outputs: Tensor) -> Tensor:
+        """Softmax heads average their probabilities, given back as logits. Others average their outputs."""
+        if self.head == heads.SOFTMAX and not self.schema.regression:
+            return outputs.log_softmax(2).logsumexp(0) - math.log(len(outputs))
+        return outputs.mean(0)
