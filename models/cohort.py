@@ -50,29 +50,32 @@ class Cohort:
         # A CUDA graph reads these, so they only ever change in place.
         self._order = zeros(self.steps, slots, batch_size, dtype=torch.int64)
         self._rates = zeros(self.steps, slots)
+        self._taken, self._keys = zeros(2, self.steps, slots, dtype=torch.int32)
         self._cursor = zeros(1, dtype=torch.int64)
-        self._seeds, self._taken = zeros(2, slots, dtype=torch.int32)
         self._strength, self._loss = zeros(2, slots)
         self._shift, self._scale = zeros(2, slots, 1, *subset.inputs.shift.shape) + 1
         self._target_shift, self._target_scale = zeros(2, slots, 1, data.schema.targets) + 1
+        self._train = zeros(slots, len(subset.train), dtype=torch.int64)
         self._validation = zeros(slots, len(subset.validation), dtype=torch.int64)
-        self._graphs: dict[bool, torch.cuda.CUDAGraph] = {}
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._graph_augments = False
 
     def subset(self, slot: int) -> Subset:
         return self.data.subset(self.members[slot].rows)
 
     def add(self, member: Member, state: State | None = None, epoch: int = 0) -> int:
         """Starts a member, or continues it from its `state` after `epoch` epochs. Returns its slot."""
+        if len(self.members) == self.slots:
+            raise RuntimeError(f"all {self.slots} slots of the cohort are taken")
         slot = next(slot for slot in range(self.slots) if slot not in self.members)
         params, subset = member.params, self.data.subset(member.rows)
         self.engine.load(slot, params, state or self.model.initial(params, member.seed, subset))
         self.members[slot], self.epochs[slot] = member, epoch
-        self._seeds[slot], self._taken[slot] = member.seed, epoch * self.steps
         self._strength[slot] = params.augment_strength if params.augment else 0
         self._shift[slot], self._scale[slot] = subset.inputs.shift, subset.inputs.scale
         if subset.targets:
             self._target_shift[slot], self._target_scale[slot] = subset.targets.shift, subset.targets.scale
-        self._validation[slot] = subset.validation
+        self._train[slot], self._validation[slot] = subset.train, subset.validation
         return slot
 
     def remove(self, slot: int) -> None:
@@ -81,13 +84,18 @@ class Cohort:
 
     def train_epoch(self) -> dict[int, Metrics]:
         """Trains every member for one epoch, and returns the metrics of the weights that it ends with, by slot."""
+        if not self.members:
+            return {}
         self._plan_epoch()
         augmenting = any(member.params.augment for member in self.members.values())
+        # A graph holds a whole step's memory, so there is only one. If it warps, it also serves members that do not.
+        if augmenting and not self._graph_augments:
+            self._graph = None
         for _ in range(self.steps):
-            if augmenting in self._graphs:
-                self._graphs[augmenting].replay()
+            if self._graph is not None:
+                self._graph.replay()
             elif self.engine.capturable and self.data.device.type == "cuda":
-                self._graphs[augmenting] = _run_and_capture(lambda: self._step(augmenting))
+                self._graph, self._graph_augments = run_and_capture(lambda: self._step(augmenting)), augmenting
             else:
                 self._step(augmenting)
         for slot in self.members:
@@ -100,14 +108,20 @@ class Cohort:
         return torch.cat([call(self._inputs(chunk)) for chunk in chunks], 1)
 
     def _plan_epoch(self) -> None:
-        rates = np.zeros((self.steps, self.slots), np.float32)
-        steps, _, batch_size = self._order.shape
+        """Lays out every step's rows, rates and keys on the host, so that each reaches the device in one copy."""
+        steps, slots, batch_size = self._order.shape
+        shuffles, rates = np.zeros((slots, steps * batch_size), np.int64), np.zeros((steps, slots), np.float32)
+        seeds, taken = np.zeros(slots, np.int32), np.zeros((steps, slots), np.int32)
         for slot, member in self.members.items():
-            epoch, rows = self.epochs[slot], self.subset(slot).train
-            shuffle = np.random.default_rng([member.seed, epoch]).permutation(len(rows))[: steps * batch_size]
-            self._order[:, slot] = rows[torch.from_numpy(shuffle).to(rows.device)].view(steps, batch_size)
-            rates[:, slot] = learning_rates(member.params, epoch, steps)
+            epoch = self.epochs[slot]
+            shuffle = np.random.default_rng([member.seed, epoch]).permutation(self._train.shape[1])
+            shuffles[slot], rates[:, slot] = shuffle[: steps * batch_size], learning_rates(member.params, epoch, steps)
+            seeds[slot], taken[:, slot] = member.seed, epoch * steps + np.arange(steps)
+        rows = self._train.gather(1, torch.from_numpy(shuffles).to(self.data.device))
+        self._order.copy_(rows.view(slots, steps, batch_size).transpose(0, 1))
         self._rates.copy_(torch.from_numpy(rates))
+        self._taken.copy_(torch.from_numpy(taken))
+        self._keys.copy_(masks.derive(torch.from_numpy(seeds), torch.from_numpy(taken)))
         self._cursor.zero_()
         self._loss.zero_()
 
@@ -116,15 +130,14 @@ class Cohort:
         return x.float().sub_(self._shift).div_(self._scale)
 
     def _step(self, augmenting: bool) -> None:
-        rows, eta = self._order.index_select(0, self._cursor)[0], self._rates.index_select(0, self._cursor)[0]
-        key = masks.derive(self._seeds, self._taken)
+        plans = self._order, self._rates, self._taken, self._keys
+        rows, eta, taken, key = (plan.index_select(0, self._cursor)[0] for plan in plans)
         x, y = self._inputs(rows), self.data.y[rows]
         if augmenting:
             x = augment.warp(x, self._strength, key)
         if self.data.schema.regression:
             y = (y - self._target_shift) / self._target_scale
-        self._loss += self.engine.step(Batch(x, y, eta, self._taken, key))
-        self._taken += 1
+        self._loss += self.engine.step(Batch(x, y, eta, taken, key))
         self._cursor += 1
 
     def _score(self) -> dict[int, Metrics]:
@@ -147,13 +160,14 @@ class Cohort:
         return metrics
 
 
-def _run_and_capture(step: Callable[[], None]) -> torch.cuda.CUDAGraph:
+def run_and_capture(step: Callable[[], None]) -> torch.cuda.CUDAGraph:
     """Takes one real step, which compiles the kernels and warms up the libraries, then records the next."""
+    torch.cuda.empty_cache()  # the new stream cannot reuse what other streams, or a dropped graph, have freed
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         step()
     torch.cuda.current_stream().wait_stream(stream)
-    with torch.cuda.graph(graph, stream=stream):
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):  # other threads may use CUDA
         step()
     return graph

@@ -1,9 +1,12 @@
 """Counter-based randomness: a member's masks derive from its seed, its step and the layer, and nothing else.
 
-All of it is wrapping int32 arithmetic, so that a kernel can draw the very same bits.
+Each sample of a batch gets a hashed key, and each element of a sample a fixed odd multiplier. The high bits of their
+product are the draw (multiply-shift hashing, Dietzfelbinger et al. 1997), so a mask costs one multiplication an
+element. All of it is wrapping int32 arithmetic, so that a kernel can draw the very same bits.
 """
 
 import math
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -13,9 +16,10 @@ AUGMENTATION = -1  # the layer number that the input's warp draws from
 
 
 def _scramble(bits: Tensor) -> Tensor:
-    bits ^= bits >> 15
+    """A bijection, in place. The `&` makes a signed shift a logical one."""
+    bits ^= (bits >> 15) & 0x1FFFF
     bits *= FIRST
-    bits ^= bits >> 13
+    bits ^= (bits >> 13) & 0x7FFFF
     bits *= SECOND
     return bits
 
@@ -25,17 +29,34 @@ def derive(key: Tensor, number: Tensor | int) -> Tensor:
     return _scramble(_scramble(key * SPREAD) + number)
 
 
-def _draw(key: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Uniform int32 values of shape [*key.shape, *shape]."""
-    counter = torch.arange(math.prod(shape), dtype=torch.int32, device=key.device) * SPREAD
-    return _scramble(counter ^ key[..., None]).view(*key.shape, *shape)
+@cache  # never evicted: a CUDA graph may hold the address
+def _multipliers(count: int, device: torch.device) -> Tensor:
+    return _scramble(torch.arange(1, count + 1, dtype=torch.int32, device=device) * SPREAD) | 1
+
+
+def sample_keys(key: Tensor, count: int) -> Tensor:
+    """A key for each sample of a batch: [*key.shape, count]."""
+    return _scramble(_multipliers(count, key.device) ^ key[..., None])
+
+
+def threshold(keep: Tensor) -> Tensor:
+    """What a draw must be below to be kept. The range is stretched a little, so that 1 keeps every draw."""
+    return (keep - 0.5) * (2.0**32 + 2.0**10)
+
+
+def kept(samples: Tensor, count: int, below: Tensor) -> Tensor:
+    """1.0 where a draw is under the `threshold`, else 0.0: [*samples.shape, count] from `sample_keys`."""
+    return (samples[..., None] * _multipliers(count, samples.device)).float().lt_(below)
 
 
 def uniform(key: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Values in [0, 1), of shape [*key.shape, *shape]."""
-    return (_draw(key, shape) >> 8).float().mul_(2.0**-24).add_(0.5)
+    draws = sample_keys(key, math.prod(shape[:1]))[..., None] * _multipliers(math.prod(shape[1:]), key.device)
+    draws >>= 8
+    return draws.float().mul_(2.0**-24).add_(0.5).view((*key.shape, *shape))
 
 
 def keep_mask(key: Tensor, shape: tuple[int, ...], keep: Tensor) -> Tensor:
     """1.0 with probability `keep`, else 0.0. `keep` has the shape of `key`."""
-    return uniform(key, shape).lt_(keep.view(*keep.shape, *[1] * len(shape)))
+    mask = kept(sample_keys(key, math.prod(shape[:1])), math.prod(shape[1:]), threshold(keep)[..., None, None])
+    return mask.view((*key.shape, *shape))

@@ -1,5 +1,6 @@
 """The trainable weights of K members in one buffer, and their optimizer."""
 
+import math
 from collections.abc import Mapping
 
 import torch
@@ -30,6 +31,8 @@ class Stack:
         names = ("velocity", "square") if optimizer == "adamw" else ("velocity",)
         self.moments = {name: torch.zeros_like(self.values) for name in names}
         self._settings = torch.zeros(3, slots, 1, device=device)  # lambda1, lambda2, momentum
+        self._row = torch.zeros(size)  # a member passes through here, to reach or leave the device in one copy
+        self._parts = self.views(self._row)
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         """Each parameter's part of a [K, P] buffer as [K, *shape], or of one row as [*shape]."""
@@ -43,21 +46,25 @@ class Stack:
     def _buffers(self) -> dict[str, Tensor]:
         return {"": self.values} | {f"{OPTIMIZER}{name}/": moment for name, moment in self.moments.items()}
 
+    @torch.no_grad()
     def load(self, slot: int, params: Params, state: State) -> None:
         self._settings[:, slot, 0] = torch.tensor([params.lambda1, params.lambda2, params.momentum])
         for prefix, buffer in self._buffers().items():
-            row = torch.zeros(buffer.shape[1])  # gathered on the host, to reach the device in one copy
-            if not prefix or prefix + next(iter(self._layout)) in state:
-                for name, view in self.views(row).items():
-                    view.copy_(state[prefix + name])
-            buffer[slot] = row
+            if prefix and prefix + next(iter(self._parts)) not in state:
+                buffer[slot] = 0
+                continue
+            self._row.zero_()  # the gaps between parameters too
+            for name, part in self._parts.items():
+                part.copy_(state[prefix + name])
+            buffer[slot] = self._row
 
     def state(self, slot: int) -> State:
-        return {
-            prefix + name: view.clone(memory_format=torch.contiguous_format)
-            for prefix, buffer in self._buffers().items()
-            for name, view in self.views(buffer[slot].cpu()).items()
-        }
+        state = {}
+        for prefix, buffer in self._buffers().items():
+            self._row.copy_(buffer[slot])
+            for name, part in self._parts.items():
+                state[prefix + name] = part.clone(memory_format=torch.contiguous_format)
+        return state
 
     @torch.no_grad()
     def update(self, batch: Batch, rows: slice = slice(None)) -> None:
@@ -76,5 +83,5 @@ class Stack:
         weights.mul_(1 - eta * lambda2)
         velocity.lerp_(grads, 1 - momentum)
         square.mul_(BETA2).addcmul_(grads, grads, value=1 - BETA2)
-        spread = torch.sqrt(square, out=grads).div_((1 - BETA2**count).sqrt()).add_(EPSILON)
+        spread = torch.sqrt(square, out=grads).div_((-torch.expm1(count * math.log(BETA2))).sqrt()).add_(EPSILON)
         values.addcmul_(torch.div(velocity, spread, out=grads), eta / (1 - momentum**count), value=-1)

@@ -12,7 +12,11 @@ from paceline.models.model import Model
 from paceline.models.params import Params
 
 if TYPE_CHECKING:
+    import torch
     from torch import nn
+
+    from paceline.models.engine import Engine, State
+    from paceline.models.subsets import Subset
 
 SVM_C = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)
 
@@ -64,6 +68,10 @@ class SResNetParams(Params):
         _, height, width = schema.input_shape
         return self.width * (height // 4) * (width // 4)
 
+    def padded_width(self, schema: Schema) -> int:
+        """The channels that the fused kernels work on: a power of two, and at least a tensor core's 16."""
+        return 1 << (max(16, self.width, schema.input_shape[0]) - 1).bit_length()
+
 
 class SResNetModel(Model[SResNetParams]):
     name = "sresnet"
@@ -73,6 +81,48 @@ class SResNetModel(Model[SResNetParams]):
         from paceline.models.sresnet.network import SResNet
 
         return SResNet(params, schema)
+
+    def initial(self, params: SResNetParams, seed: int, subset: Subset) -> State:
+        from paceline.models.sresnet.network import initial_state
+
+        return super().initial(params, seed, subset) if self._altered else initial_state(params, subset.schema, seed)
+
+    def engine(self, params: SResNetParams, schema: Schema, slots: int, device: torch.device) -> Engine:
+        from paceline.models.reference import ReferenceEngine
+
+        if device.type != "cuda":
+            return ReferenceEngine(self, params, schema, slots, device)
+        if obstacle := self._obstacle(params, schema, device):
+            return ReferenceEngine(self, params, schema, slots, device, note=obstacle)
+        from paceline.models.sresnet.fused import FusedEngine
+
+        return FusedEngine(params, schema, slots, device)
+
+    def slots(self, params: SResNetParams, schema: Schema, device: torch.device) -> int:
+        import torch
+
+        from paceline.models.sresnet import coverage
+
+        if device.type != "cuda" or self._obstacle(params, schema, device):
+            return 1  # the reference engine takes its members in turn, so more would gain nothing
+        torch.cuda.empty_cache()  # what an earlier cohort left counts as free
+        multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+        free, _ = torch.cuda.mem_get_info(device)
+        return coverage.slots(params, schema, self.size(params, schema), multiprocessors, free)
+
+    @property
+    def _altered(self) -> bool:
+        """Whether a subclass trains something other than what the kernels compute."""
+        return any(
+            getattr(type(self), name) is not getattr(SResNetModel, name) for name in ("build", "forward", "loss")
+        )
+
+    def _obstacle(self, params: SResNetParams, schema: Schema, device: torch.device) -> str | None:
+        from paceline.models.sresnet import coverage
+
+        if self._altered:
+            return f"{type(self).__name__} has a network or a loss of its own"
+        return coverage.uncovered_shape(params, schema) or coverage.unfit_machine(device)
 
     def check(self, params: SResNetParams, schema: Schema) -> None:
         if len(schema.input_shape) != 3:

@@ -1,5 +1,7 @@
 """The plain module. It defines the network: the fused engine must agree with it."""
 
+import math
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -22,17 +24,23 @@ class _Maxout(torch.autograd.Function):
         first, second = z.chunk(2, 1)
         out = torch.maximum(first, second)
         won = torch.ge(first, second, out=torch.empty_like(out))
-        ctx.save_for_backward(z, won, mask)
+        ctx.save_for_backward(won, mask)
+        ctx.layout = z.shape, z.stride()
         return out if mask is None else out.mul_(mask)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        z, won, mask = ctx.saved_tensors
+        won, mask = ctx.saved_tensors
         grad = grad if mask is None else grad * mask
-        grad_z = torch.empty_like(z)
+        grad_z = grad.new_empty_strided(*ctx.layout)
         first, second = grad_z.chunk(2, 1)
         torch.sub(grad, torch.mul(grad, won, out=first), out=second)
         return grad_z, None
+
+
+def _initialise(weight: Tensor, generator: torch.Generator | None = None) -> Tensor:
+    """Normal, with a variance of 1 / fan-in."""
+    return weight.normal_(0, math.prod(weight.shape[1:]) ** -0.5, generator=generator)
 
 
 class Layer(nn.Module):
@@ -58,6 +66,7 @@ class SResNet(nn.Module):
     def __init__(self, params: SResNetParams, schema: Schema) -> None:
         super().__init__()
         self.p_s, self.p_h, self.groups, self.width = params.p_s, params.p_h, params.groups, params.width
+        self._below_p_s, self._below_p_h = masks.threshold(torch.tensor([params.p_s, params.p_h], device="cpu"))
         maxout, size = params.activation == "maxout", params.filter_size
         maps, units = params.pieces * params.width, params.pieces * params.dense
         self.layers = nn.ModuleList(
@@ -68,40 +77,55 @@ class SResNet(nn.Module):
         self.output = nn.Linear(params.dense, schema.outputs)
         for weight in self.parameters():
             if weight.dim() > 1:
-                nn.init.normal_(weight, std=weight[0].numel() ** -0.5)
+                _initialise(weight.detach())
         nn.init.zeros_(self.output.bias)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def features(self, x: Tensor, keys: Tensor | None = None) -> Tensor:
+    def features(self, x: Tensor, samples: Tensor | None = None) -> Tensor:
         """The last maps as rows, in (height, width, channel) order: what the SVM head reads."""
         h = self.layers[0](x).contiguous(memory_format=torch.channels_last)
         channels = torch.arange(self.width, device=x.device) % x.shape[1]
         x = x[:, channels].contiguous(memory_format=torch.channels_last)
+        gates = None if samples is None else masks.kept(samples[2::2], 1, self._below_p_s)[..., None, None]
         number = 1
         for group, blocks in enumerate(self.groups):
             if group:
                 h, x = functional.max_pool2d(h, 2), functional.max_pool2d(x, 2)
             for _ in range(blocks):
-                out = self.layers[number + 1](self.layers[number](h, self._dropout(keys, number, h))) + h
-                if keys is None:
-                    h = out.add_(x, alpha=self.p_s)
-                else:  # equation 2
-                    h = out.addcmul_(x, masks.keep_mask(keys[number + 1], (len(x), 1, 1, 1), x.new_tensor(self.p_s)))
+                inner = self.layers[number](h, self._dropout(samples, number, h.shape[1:]))
+                h = self.layers[number + 1](inner) + h
+                h = h.add_(x, alpha=self.p_s) if gates is None else h.addcmul_(x, gates[number // 2])  # equation 2
                 number += 2
         return h.permute(0, 2, 3, 1).flatten(1)
 
     def forward(self, x: Tensor, key: Tensor | None = None) -> Tensor:
         """In training, `key` fixes the masks; without one they come from torch's generator."""
-        keys = None
+        samples = None
         if self.training:
             key = torch.randint(2**31 - 1, (), dtype=torch.int32, device=x.device) if key is None else key
-            keys = masks.derive(key, torch.arange(len(self.layers) + 1, dtype=torch.int32, device=x.device))
-        mask = self._dropout(keys, len(self.layers), x.new_empty(len(x), self.output.in_features))
-        return self.output(self.dense(self.features(x, keys), mask))
+            numbers = torch.arange(len(self.layers) + 1, dtype=torch.int32, device=x.device)
+            samples = masks.sample_keys(masks.derive(key, numbers), len(x))
+        mask = self._dropout(samples, len(self.layers), (self.output.in_features,))
+        return self.output(self.dense(self.features(x, samples), mask))
 
-    def _dropout(self, keys: Tensor | None, number: int, like: Tensor) -> Tensor | None:
-        """The scaled mask of a layer's output. Its bits are counted with the channel running fastest."""
-        if keys is None or self.p_h == 1:
+    def _dropout(self, samples: Tensor | None, number: int, shape: tuple[int, ...]) -> Tensor | None:
+        """The scaled mask [B, *shape] of a layer's output. Its bits are counted with the channel running fastest."""
+        if samples is None or self.p_h == 1:
             return None
-        mask = masks.keep_mask(keys[number], tuple(like.movedim(1, -1).shape), like.new_tensor(self.p_h))
-        return mask.div_(self.p_h).movedim(-1, 1)
+        mask = masks.kept(samples[number], math.prod(shape), self._below_p_h).mul_(1 / self.p_h)
+        return mask.view(-1, *shape[1:], shape[0]).movedim(-1, 1)
+
+
+@lru_cache(maxsize=8)
+def _template(shape: Any, schema: Schema) -> dict[str, Tensor]:
+    with torch.random.fork_rng(devices=[]):
+        return SResNet(SResNetParams.model_construct(**dict(shape)), schema).state_dict()
+
+
+def initial_state(params: SResNetParams, schema: Schema, seed: int) -> dict[str, Tensor]:
+    """A new module's state, without the cost of building one."""
+    generator = torch.Generator().manual_seed(seed)
+    return {
+        name: _initialise(torch.empty(tensor.shape), generator) if tensor.dim() > 1 else tensor.clone()
+        for name, tensor in _template(params.shape(), schema).items()
+    }
