@@ -17,6 +17,10 @@ class Schema:
     classes: tuple[Label, ...] = ()  # the user's labels, by class index; empty for regression
     targets: int = 0  # values to predict per row; 0 for classification
     columns: tuple[str, ...] = ()  # a table's feature names, where it has any
+    # How the training files were laid out, so that files to predict on are read the same way.
+    label: str | None = None  # a table's label column: its name, or "first" or "last"
+    channels_last: bool = False  # flat rows of pixels run (height, width, channels)
+    first_index: int | None = None  # of LIBSVM features
 
     @property
     def regression(self) -> bool:

@@ -1,13 +1,121 @@
-"""The way in to all data."""
+"""The way in to all data. Readers are imported when needed, since their libraries are slow to start."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from paceline.models.data import builtin
-from paceline.models.data.dataset import Dataset, Split
-from paceline.models.data.source import Source
+import numpy as np
+
+from paceline.models.data import arrays, builtin, libsvm
+from paceline.models.data.assembly import assemble
+from paceline.models.data.contents import Contents, identify
+from paceline.models.data.dataset import Dataset, Schema, Split
+from paceline.models.data.files import listing, reading
+from paceline.models.data.part import Part, by_index, compact, reshape
+from paceline.models.data.source import Files, Source
+from paceline.models.errors import InputError, nearest
+
+if TYPE_CHECKING:
+    import pandas
+
+BUILT_IN = {"digits": builtin.digits, "usps": builtin.usps, "mnist": builtin.mnist}
+# What an upload's name may end with.
+SUFFIXES = (
+    *(".npz", ".csv", ".tsv", ".txt", ".parquet", ".pq", ".libsvm", ".svm", ".svmlight"),
+    *(".zip", ".gz", ".bz2", ".xz"),
+)
 
 
 def load(source: Source) -> tuple[Dataset, Callable[[], Split]]:
-    """The rows that a search may see, and a function that gives the test split."""
-    assert isinstance(source, str)
-    return {"digits": builtin.digits, "usps": builtin.usps, "mnist": builtin.mnist}[source]()
+    """The rows that a search may see, and a function that gives the test split. Faults in either are raised now."""
+    if isinstance(source, str):
+        if source not in BUILT_IN:
+            raise InputError(f"data: there is no data set {source!r}; {nearest(source, BUILT_IN)}")
+        return BUILT_IN[source]()
+    with reading(source.path):
+        path = Path(source.path).expanduser()
+    with listing(path, str(path)) as files:
+        contents = identify(files, str(path))
+        if "train" not in contents.splits:
+            raise InputError(f"{path} has no training split, only {' and '.join(contents.splits)}")
+        parts = _labelled(contents, source)
+    dataset, test = assemble(parts, source)
+    return dataset, lambda: test
+
+
+def read_inputs(path: Path, schema: Schema) -> np.ndarray:
+    """[rows, *input_shape] in the file's own units and order. Of data that has several splits, the test split."""
+    with listing(path, str(path)) as files:
+        contents = identify(files, str(path))
+        if len(contents.splits) > 1 and "test" not in contents.splits:
+            raise InputError(f"{path} holds {' and '.join(contents.splits)} splits; give the rows to predict alone")
+        files = contents.splits.get("test") or next(iter(contents.splits.values()))
+        if contents.format == "images":
+            from paceline.models.data import images
+
+            return images.read(files, schema.input_shape)
+        if contents.format == "table":
+            from paceline.models.data import tables
+
+            x = tables.inputs(tables.open_table(files[0], schema.columns), schema)
+        else:
+            x = arrays.read(files[0]) if contents.format == "arrays" else libsvm.inputs(files[0], schema)
+        return _conform(x, schema, files[0].where)
+
+
+def conform(values: "np.ndarray | pandas.DataFrame", schema: Schema) -> np.ndarray:
+    """[rows, *input_shape], uint8 or float32, from rows in memory or from a single one."""
+    where = "the input"
+    if hasattr(values, "columns") and not isinstance(values, np.ndarray):
+        from paceline.models.data import tables
+
+        values = tables.inputs(tables.from_frame(values, where), schema)
+    with reading(where, TypeError):
+        x = np.asarray(values)
+        return _conform(x.astype(np.float64) if x.dtype.hasobject else x, schema, where)
+
+
+def check_upload(path: Path, name: str | None = None) -> None:
+    """Refuses a file that no label, shape or task could make usable. Messages call it `name`, never by its path."""
+    where = name or path.name
+    with listing(path, where) as files:
+        contents = identify(files, where)
+        for split in contents.splits.values():
+            if contents.format == "images":
+                from paceline.models.data import images
+
+                images.check(split, contents.depth)
+            elif contents.format == "table":
+                from paceline.models.data import tables
+
+                tables.check(split[0])
+            elif contents.format == "arrays":
+                arrays.labelled(split)
+            elif not sum(len(chunk.indices) for chunk in libsvm.chunks(split[0])):
+                raise InputError(f"{split[0].where} holds no index:value pairs")
+
+
+def _labelled(contents: Contents, source: Files) -> dict[str, Part]:
+    if contents.format == "arrays":
+        return {split: arrays.labelled(files) for split, files in contents.splits.items()}
+    if contents.format == "images":
+        from paceline.models.data import images
+
+        return images.labelled(contents)
+    files = {split: file for split, [file] in contents.splits.items()}
+    if contents.format == "libsvm":
+        return libsvm.labelled(files, source)
+    from paceline.models.data import tables
+
+    return tables.labelled(files, source)
+
+
+def _conform(x: np.ndarray, schema: Schema, where: str) -> np.ndarray:
+    x = compact(np.atleast_1d(x), by_index(where))
+    try:
+        return reshape(x, schema, where)
+    except InputError:
+        with suppress(InputError):
+            return reshape(x[None], schema, where)
+        raise

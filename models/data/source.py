@@ -13,8 +13,9 @@ class Files(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     path: str = Field(min_length=1, max_length=4096)
-    label: str | None = Field(None, description="The column that holds the label or target")
+    label: str | None = Field(None, description="The column that holds the label or target: its name, first or last")
     shape: tuple[PositiveInt, ...] | None = Field(None, description="Image shape of flat rows of pixels")
+    first_index: Literal[0, 1] | None = Field(None, description="Where LIBSVM feature indices start")
     task: Literal["classification", "regression"] = "classification"
     validation: float = Field(
         0.15, gt=0, lt=0.5, description="Share of rows held out, where the data has no such split"

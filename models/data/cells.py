@@ -1,0 +1,103 @@
+"""A table's cells, from whichever source, as numbers and labels."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from paceline.models.errors import InputError
+
+Batch = tuple[np.ndarray, list[pa.Array]]  # the rows' numbers in the file, and the columns asked for
+GROUPED = r"^\s*[+-]?[1-9]\d{0,2}[.,]\d{3}\s*$"  # 1,234 and 1.234 may be decimals or thousands
+
+
+@dataclass(frozen=True)
+class Table:
+    where: str
+    names: tuple[str, ...]  # empty without a header
+    width: int
+    batches: Callable[[list[int]], Iterator[Batch]]
+    decimal: str = "."  # the mark that is usual with its delimiter
+    counting: str = ""  # a note on how rows are numbered
+
+    def locate(self, row: int, column: int | None = None) -> str:
+        where = f"{self.where}, row {row}{self.counting}"
+        if column is None:
+            return where
+        return f"{where}, column {repr(self.names[column]) if self.names and self.names[column] else column + 1}"
+
+
+class Numbers:
+    """Reads one table's numbers, and sees to it that they agree on their decimal mark."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._examples: dict[str, str] = {}  # by mark, the first cell that has it
+        self._certain = {table.decimal}
+
+    def read(self, cells: pa.Array, rows: np.ndarray, column: int) -> np.ndarray:
+        def locate(index: int) -> str:
+            return self._table.locate(rows[index], column)
+
+        if pa.types.is_dictionary(cells.type):
+            cells = cells.dictionary_decode()
+        if pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type):
+            values = self._parse(cells, locate)
+        elif (values := _cast(cells)) is None:
+            raise InputError(f"{locate(0)}: expected numbers, got {cells.type}")
+        if not (finite := np.abs(values) <= np.finfo(np.float32).max).all():
+            index = int(finite.argmin())
+            cause = "the value is missing" if np.isnan(values[index]) else f"{values[index]} is too large for float32"
+            raise InputError(f"{locate(index)}: {cause}")
+        return values
+
+    def finish(self) -> None:
+        if len(self._examples) > 1:
+            raise InputError(
+                f"{self._examples[',']} has a comma, but {self._examples['.']} has a point; "
+                "use one decimal mark and no thousands separators"
+            )
+        for mark in self._examples.keys() - self._certain:
+            raise InputError(
+                f"{self._examples[mark]} could be a decimal or thousands; "
+                f"save the file without thousands separators, and with {self._table.decimal!r} as its decimal mark"
+            )
+
+    def _parse(self, cells: pa.Array, locate: Callable[[int], str]) -> np.ndarray:
+        if (values := _cast(cells)) is None:
+            text = pc.utf8_lower(pc.utf8_trim_whitespace(cells))
+            for old, new in (",", "."), ("−", "-"), ("^true$", "1"), ("^false$", "0"):
+                text = pc.replace_substring_regex(text, old, new)
+            if (values := _cast(text)) is None:
+                index = bisect_left(range(len(text)), True, key=lambda index: _cast(text[: index + 1]) is None)
+                cell = cells[index].as_py().strip()
+                if cell.lower() in ("", "na", "n/a", "#n/a", "null", "none", "?", "-"):
+                    raise InputError(f"{locate(index)}: the value is missing; fill it in or remove the row")
+                raise InputError(
+                    f"{locate(index)}: {cell[:60]!r} is not a plain number; correct it, or remove the column"
+                )
+        content = bytes(cells.buffers()[2] or b"")
+        for mark in ",.":
+            if mark.encode() in content and not (mark in self._examples and mark in self._certain):
+                marked = pc.match_substring(cells, mark)
+                if (index := pc.index(marked, True).as_py()) >= 0:
+                    self._examples.setdefault(mark, f"{locate(index)}: {cells[index].as_py()!r}")
+                    if not pc.all(pc.match_substring_regex(cells.filter(marked), GROUPED)).as_py():
+                        self._certain.add(mark)
+        return values
+
+
+def texts(cells: pa.Array) -> np.ndarray:
+    """An array of str, in which equal cells share one object."""
+    encoded = pc.fill_null(cells.cast(pa.string()), "").dictionary_encode()
+    return np.array(encoded.dictionary.to_pylist(), object)[encoded.indices.to_numpy()]
+
+
+def _cast(cells: pa.Array) -> np.ndarray | None:
+    try:
+        return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return None
