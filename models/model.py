@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 P = TypeVar("P", bound=Params)
 
 METRICS = ("train_loss", "val_loss", "val_error", "parameters")
+MAX_PARAMETERS = 200_000_000  # of one network
 
 
 class Model(ABC, Generic[P]):

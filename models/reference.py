@@ -1,6 +1,6 @@
 """The engine that runs anywhere: each member is the plain module itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,11 @@ from paceline.models.stack import Stack
 
 def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
     return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+
+
+def snapshot(tensors: Mapping[str, Tensor]) -> State:
+    """Copies on the CPU that safetensors can store: contiguous, and apart even where weights are tied."""
+    return {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
 
 
 class ReferenceEngine(Engine):
@@ -48,19 +53,21 @@ class ReferenceEngine(Engine):
         del self._modules[slot]
 
     def state(self, slot: int) -> State:
-        own = self._modules[slot].state_dict()
-        copies = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in own.items()}
-        return copies | self._stack.state(slot)
+        return snapshot(self._modules[slot].state_dict()) | self._stack.state(slot)
 
     def step(self, batch: Batch) -> Tensor:
         losses = torch.zeros(self._slots, device=self._device)
         for slot, module in self._modules.items():
             self._stack.grads[slot].zero_()
-            loss = self._model.loss(self._model.forward(module, batch.x[slot], batch.key[slot]), batch.y[slot])
-            loss.backward()
+            losses[slot] = self._differentiate(module, batch.x[slot], batch.y[slot], batch.key[slot])
             self._stack.update(batch, slice(slot, slot + 1))
-            losses[slot] = loss.detach()
         return losses
+
+    def _differentiate(self, module: nn.Module, x: Tensor, y: Tensor, key: Tensor) -> Tensor:
+        """Leaves one member's gradients in its weights, and returns its loss."""
+        loss = self._model.loss(self._model.forward(module, x, key), y)
+        loss.backward()
+        return loss.detach()
 
     def predict(self, x: Tensor) -> Tensor:
         return self._evaluate(x, lambda module, rows: module(rows))

@@ -1,0 +1,157 @@
+"""A user's own network, given as a function `build(input_shape, num_classes, ...)`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Hashable
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from paceline.models.custom import signature
+from paceline.models.custom.blame import blame
+from paceline.models.custom.code import Code
+from paceline.models.data.dataset import Schema
+from paceline.models.errors import InputError
+from paceline.models.model import METRICS, Model
+from paceline.models.params import Params
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor, nn
+
+    from paceline.models.custom.trace import Trace
+    from paceline.models.engine import Engine, State
+    from paceline.models.subsets import Subset
+
+PROBE_RATES = (0.125, 0.25)
+
+
+class CustomModel(Model[Params]):
+    def __init__(self, name: str, code: Code, attribute: str) -> None:
+        self.name, self.fingerprint, self._code, self._attribute = name, code.fingerprint, code, attribute
+        with blame(f"cannot load {name}"):
+            self._build, self.params = signature.read_build(name, code.find(attribute))
+        self._loss, self._metrics = signature.read_loss(code.load()), signature.read_metrics(name, code.load())
+        self.metrics = (*METRICS, *self._metrics)
+        self._loss_on = cache(self._move_loss)
+        self._traced = lru_cache(1024)(self._trace)
+        self._rates: dict[Hashable, bool] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The source travels, and each process runs it for itself."""
+        return CustomModel, (self.name, self._code, self._attribute)
+
+    def export(self, folder: Path) -> str:
+        return f"{self._code.write(folder)}:{self._attribute}" if self._code.root else self.name
+
+    def build(self, params: Params, schema: Schema) -> nn.Module:
+        """Always from one seed, so that whatever the module draws but does not save is the same everywhere."""
+        return self._module(self._own(params), schema, 0)
+
+    def initial(self, params: Params, seed: int, subset: Subset) -> State:
+        from paceline.models.reference import snapshot
+
+        return snapshot(self._module(self._own(params), subset.schema, seed).state_dict())
+
+    def check(self, params: Params, schema: Schema) -> None:
+        from paceline.models.custom import checks
+
+        super().check(params, schema)
+        checks.check(self, params, schema)
+        self.trace(params, schema)
+
+    def size(self, params: Params, schema: Schema) -> int:
+        return self.trace(params, schema).parameters
+
+    def shape(self, params: Params, schema: Schema) -> Hashable:
+        """A dropout rate is left out, and the trace's digest stands for any other effect that it has."""
+        left_out = params.per_member | self.rate_names(params, schema)
+        settings = tuple((name, repr(value)) for name, value in params if name not in left_out)
+        return settings, self.trace(params, schema).digest
+
+    def slots(self, params: Params, schema: Schema, device: torch.device) -> int:
+        from paceline.models.custom import choice
+
+        return choice.slots(self, params, schema, device)
+
+    def engine(self, params: Params, schema: Schema, slots: int, device: torch.device) -> Engine:
+        from paceline.models.custom import choice
+
+        return choice.engine(self, params, schema, slots, device)
+
+    def forward(self, module: nn.Module, x: Tensor, key: Tensor) -> Tensor:
+        from paceline.models.custom import dropout, generators
+
+        with generators.seeded(int(key), x.device), dropout.Masked(dropout.keyed(key)):
+            return module(x)
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        if self._loss is None:
+            return super().loss(outputs, targets)
+        # Some losses raise on NaN, which would end the whole cohort. The second term still shows the divergence.
+        return self._loss_on(outputs.device)(outputs.nan_to_num(), targets) + (0 * outputs.detach()).sum()
+
+    def score(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
+        scores = super().score(outputs, targets)
+        for name, metric in self._metrics.items():
+            with blame(f"the metric {name}(outputs, targets) must give one number"):
+                scores[name] = float(metric(outputs.clone(), targets.clone()))
+        return scores
+
+    def trace(self, params: Params, schema: Schema) -> Trace:
+        return self._traced(_Own(self._own(params)), schema)
+
+    def rate_names(self, params: Params, schema: Schema) -> frozenset[str]:
+        """The parameters that move a dropout rate."""
+        own = self._own(params)
+        floats = [name for name, value in own.items() if isinstance(value, float)]
+        others = _Own({name: value for name, value in own.items() if name not in floats})
+        for name in floats:
+            if (name, others, schema) not in self._rates:
+                try:
+                    low, high = (self._traced(_Own(own | {name: rate}), schema).rates for rate in PROBE_RATES)
+                    self._rates[name, others, schema] = len(low) == len(high) and low != high
+                except InputError:
+                    self._rates[name, others, schema] = False
+        return frozenset(name for name in floats if self._rates[name, others, schema])
+
+    def _own(self, params: Params) -> dict[str, Any]:
+        return {name: value for name, value in params if name not in _SETTINGS}
+
+    def _module(self, own: dict[str, Any], schema: Schema, seed: int) -> nn.Module:
+        from paceline.models.custom import checks, generators
+
+        with blame(f"{self.name} failed with {own}"), generators.seeded(seed), checks.size_limit():
+            return checks.prepare(
+                self.name, self._build(schema.input_shape, schema.outputs, **copy.deepcopy(own)), schema
+            )
+
+    def _trace(self, own: _Own, schema: Schema) -> Trace:
+        from paceline.models.custom.trace import trace
+
+        module = self._module(own.values, schema, 0)
+        with blame(f"{self.name} cannot train on rows of shape {schema.input_shape} with {own.values}"):
+            return trace(module, schema, self.loss)
+
+    def _move_loss(self, device: torch.device) -> Any:
+        """A loss such as `nn.CrossEntropyLoss(weight)` holds tensors."""
+        from torch import nn
+
+        return copy.deepcopy(self._loss).to(device) if isinstance(self._loss, nn.Module) else self._loss
+
+
+_SETTINGS = frozenset(Params.model_fields)
+
+
+class _Own:
+    """The values of a model's own parameters, which may be lists, as the key of a cache."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.values = values
+
+    def __hash__(self) -> int:
+        return hash(repr(self.values))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Own) and repr(self.values) == repr(other.values)

@@ -1,0 +1,96 @@
+"""What is asked of a user's module, each fault with its own message."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paceline.models.custom.blame import blame
+from paceline.models.custom.generators import seeded
+from paceline.models.custom.trace import sample
+from paceline.models.data.dataset import Schema
+from paceline.models.errors import InputError
+from paceline.models.model import MAX_PARAMETERS, Model
+from paceline.models.params import Params
+
+
+@contextmanager
+def size_limit() -> Iterator[None]:
+    """Counts weights as they are registered, which is before their initialisation touches memory."""
+    sizes: dict[int, int] = {}
+
+    def count(module: nn.Module, name: str, weight: Tensor) -> None:
+        sizes[id(weight)] = 0 if nn.parameter.is_lazy(weight) else weight.numel()
+        if sum(sizes.values()) > MAX_PARAMETERS:
+            raise InputError(f"params: the network could have more parameters than the limit of {MAX_PARAMETERS:,}")
+
+    with nn.modules.module.register_module_parameter_registration_hook(count):
+        yield
+
+
+def prepare(name: str, module: object, schema: Schema) -> nn.Module:
+    """What `build` returned, on the CPU, with lazy layers filled in and a single target as a column."""
+    if not isinstance(module, nn.Module):
+        raise InputError(f"model: {name} must return an nn.Module, but returned {type(module).__name__}")
+    module.cpu()
+    if any(isinstance(part, nn.modules.lazy.LazyModuleMixin) for part in module.modules()):
+        with torch.no_grad():
+            module.eval()(sample(schema)[0])
+    for part in module.modules():
+        if isinstance(part, nn.RNNBase):  # on a GPU this would move the weights out of the cohort's buffer
+            vars(part)["flatten_parameters"] = _nothing
+    if schema.targets == 1:
+        module.register_forward_hook(_as_column)
+    return module.train()
+
+
+def _nothing() -> None:
+    pass
+
+
+def _as_column(module: nn.Module, inputs: Any, outputs: Any) -> Any:
+    return outputs.reshape(-1, 1) if isinstance(outputs, Tensor) and outputs.dim() < 2 else outputs
+
+
+def check(model: Model[Any], params: Params, schema: Schema) -> None:
+    module = model.build(params, schema)
+    _check_state(model.name, module)
+    x, y = sample(schema)
+    with seeded(0):
+        for training in (True, False):
+            with blame(f"{model.name} fails on a batch of shape {tuple(x.shape)}"):
+                outputs = module.train(training)(x)
+            _check_outputs(model.name, outputs, (len(x), schema.outputs), schema)
+        shapes = f"{tuple(outputs.shape)} and {tuple(y.shape)}"
+        with blame(f"loss(outputs, targets) fails on shapes {shapes}"), warnings.catch_warnings():
+            warnings.filterwarnings("error", "Using a target size")  # it would broadcast, and train on nonsense
+            loss = model.loss(outputs, y)
+        if loss.dim() or not loss.requires_grad:
+            raise InputError("model: loss(outputs, targets) must return the batch's mean, as a differentiable scalar")
+        x, y = sample(schema, min(max(len(x), 2 * schema.outputs), 2048))  # a metric may need to see every class
+        with torch.no_grad(), blame(f"{model.name} fails on a batch of shape {tuple(x.shape)}"):
+            outputs = torch.cat([module(rows) for rows in x.split(7)])
+    _check_outputs(model.name, outputs, (len(x), schema.outputs), schema)
+    with warnings.catch_warnings(action="ignore"):  # of scores on made-up rows
+        model.score(outputs, y)
+
+
+def _check_state(name: str, module: nn.Module) -> None:
+    if not any(weight.requires_grad for weight in module.parameters()):
+        raise InputError(f"model: {name} has no parameters to train")
+    for key, weight in module.named_parameters():
+        if weight.requires_grad and weight.dtype != torch.float32:
+            raise InputError(f"model: {name} must train in float32, but {key} is {weight.dtype}")
+    for key, value in module.state_dict().items():
+        if not isinstance(value, Tensor):
+            raise InputError(f"model: the state_dict of {name} must hold tensors, but {key} is {type(value).__name__}")
+
+
+def _check_outputs(name: str, outputs: object, shape: tuple[int, int], schema: Schema) -> None:
+    if not isinstance(outputs, Tensor) or outputs.shape != shape:
+        found = tuple(outputs.shape) if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
+        column = "target" if schema.regression else "class"
+        raise InputError(f"model: {name} must output shape {shape}, with a column per {column}, but gave {found}")

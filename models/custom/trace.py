@@ -1,0 +1,120 @@
+"""Watches a module on a few made-up rows, to learn what it computes and whether that can be replayed."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paceline.models.custom.dropout import Masked
+from paceline.models.custom.generators import positions, seeded
+from paceline.models.data.dataset import Schema
+
+ROWS = 8
+PLAIN = (bool, int, float, str, slice, torch.dtype, type(None))
+TORCH_OWN = frozenset(vars(nn.Module()))
+HOST_READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__"}
+
+
+@dataclass(frozen=True)
+class Trace:
+    digest: str  # of all that the module does, except its dropout rates
+    rates: tuple[float, ...]  # of each dropout in a training pass, in order
+    calls: frozenset[str]
+    parameters: int
+    activations: int  # values computed per row
+    recomputes: bool  # the backward pass runs layers again, as gradient checkpointing does
+    obstacle: str | None  # why every member needs its own module, run by Python at every step
+
+
+def sample(schema: Schema, rows: int = ROWS) -> tuple[Tensor, Tensor]:
+    """Inputs and targets. Every class appears, if there are enough rows."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(rows, *schema.input_shape, generator=generator)
+    if schema.regression:
+        return x, torch.rand(rows, schema.targets, generator=generator) + 0.5
+    return x, torch.arange(rows) % schema.outputs
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+class _Recorder(Masked):
+    def __init__(self) -> None:
+        super().__init__(lambda number, shape, rate: self.rates.append(rate))
+        self.rates: list[float] = []
+        self.log: list[tuple[str, list[Any]]] = []
+        self.made: dict[int, Tensor] = {}
+
+    def _call(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.log.append((getattr(func, "__name__", ""), [self._describe(leaf) for leaf in _leaves((args, kwargs))]))
+        result = func(*args, **kwargs)
+        self.made |= {id(leaf): leaf for leaf in _leaves(result) if isinstance(leaf, Tensor)}
+        return result
+
+    def _describe(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value if isinstance(value, PLAIN) else type(value).__name__
+        if isinstance(value, nn.Parameter) or id(value) in self.made:
+            return value.shape, value.requires_grad
+        return value.shape, f"{value.detach().abs().double().nan_to_num(0, 0, 0).sum():.9g}"  # a constant
+
+
+def _memory(module: nn.Module) -> dict[str, Any]:
+    """What the module keeps outside its `state_dict`, or could keep by replacing a buffer."""
+    memory = {}
+    for path, part in module.named_modules():
+        own = {name: value for name, value in vars(part).items() if name not in TORCH_OWN}
+        for name, value in (own | dict(part.named_buffers(recurse=False))).items():
+            saved = name not in own and name not in part._non_persistent_buffers_set
+            memory[f"{path}.{name}".lstrip(".")] = [
+                (id(leaf), saved or leaf._version, leaf) if isinstance(leaf, Tensor) else leaf
+                for leaf in _leaves(value)
+                if isinstance(leaf, (*PLAIN, Tensor))
+            ]
+    return memory
+
+
+def trace(module: nn.Module, schema: Schema, loss: Callable[[Tensor, Tensor], Tensor]) -> Trace:
+    """`module` is spent afterwards."""
+    x, y = sample(schema)
+    training, evaluation, reruns = _Recorder(), _Recorder(), []
+    with seeded(0), torch.enable_grad():
+        memory, start = _memory(module), positions()
+        with training:
+            value = loss(module.train()(x), y)
+        changed = [name for name, kept in _memory(module).items() if kept != memory.get(name)]
+        with nn.modules.module.register_module_forward_pre_hook(lambda part, _: reruns.append(part)):
+            value.backward()
+        module.eval()
+        with torch.no_grad(), evaluation:
+            module(x)
+        drew = positions() != start
+    calls = frozenset(name for name, _ in training.log + evaluation.log)
+    obstacles = {
+        "it reads a tensor's value in Python, by .item() or an `if`": calls & HOST_READS,
+        "it draws random numbers other than dropout masks": drew,
+        "it applies dropout in evaluation too": any(evaluation.rates),
+        f"its forward pass changes {', '.join(changed[:3])}": changed,
+        "its backward pass runs layers again": reruns,
+    }
+    obstacle = next((reason for reason, found in obstacles.items() if found), None)
+    layout = [(name, weight.shape, weight.requires_grad) for name, weight in module.named_parameters()]
+    return Trace(
+        hashlib.sha256(
+            repr((layout, training.log, evaluation.log, len(training.rates), obstacle)).encode()
+        ).hexdigest(),
+        tuple(training.rates),
+        calls,
+        sum(weight.numel() for weight in module.parameters()),
+        sum(tensor.numel() for tensor in training.made.values()) // ROWS,
+        bool(reruns),
+        obstacle,
+    )

@@ -1,0 +1,83 @@
+"""Cost of one member's training step for the three example models: each engine beside a plain PyTorch loop."""
+
+import argparse
+import time
+from pathlib import Path
+
+import torch
+
+from paceline.models import registry
+from paceline.models.cohort import run_and_capture
+from paceline.models.custom import engines
+from paceline.models.data.dataset import Schema
+from paceline.models.engine import Batch
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def seconds(step, device, duration):
+    """The least time of one call. On a CPU it is this thread's own, which other processes disturb less."""
+    clock, best = time.perf_counter if device.type == "cuda" else time.thread_time, float("inf")
+    step()
+    end = clock() + duration
+    while (start := clock()) < end or best == float("inf"):
+        step()
+        torch.get_device_module(device).synchronize()
+        best = min(best, clock() - start)
+    return best
+
+
+def plain(model, params, schema, x, y):
+    module = model.build(params, schema).to(x.device)
+    optimizer = torch.optim.SGD(module.parameters(), params.eta, params.momentum, weight_decay=1e-4)
+
+    def step():
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(module(x), y).backward()
+        optimizer.step()
+
+    return step
+
+
+def lock_step(kind, slots, model, params, schema, x, y):
+    engine = kind(model, params, schema, slots, x.device)
+    for slot in range(slots):
+        engine.load(slot, params, model.build(params, schema).state_dict())
+    key = torch.arange(slots, dtype=torch.int32, device=x.device)
+    batch = Batch(torch.stack([x] * slots), torch.stack([y] * slots), key * 0 + params.eta, key, key)
+    if engine.capturable:
+        return run_and_capture(lambda: engine.step(batch)).replay
+    return lambda: engine.step(batch)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", default=["mlp", "cnn", "transformer"])
+    parser.add_argument("--sides", nargs="+", type=int, default=[8, 16], help="of the square images")
+    parser.add_argument("--batches", nargs="+", type=int, default=[32, 128])
+    parser.add_argument("--slots", nargs="+", type=int, default=[4, 16])
+    parser.add_argument("--seconds", type=float, default=0.4, help="for each figure")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    kinds = [engines.Stacked, engines.Streams] if device.type == "cuda" else [engines.Stacked]
+    methods = [(engines.Members, 1), (engines.ChannelsLastMembers, 1)]
+    methods += [(kind, slots) for kind in kinds for slots in options.slots]
+    print(f"Speed-up of a member's step over plain PyTorch, on the {device.type}")
+    for name in options.models:
+        model = registry.find(f"benchmark_nets.py:{name}", EXAMPLES)
+        for side in options.sides:
+            for rows in options.batches:
+                params, schema = model.params(eta=0.01, batch_size=rows), Schema((1, side, side), tuple(range(10)))
+                x, y = torch.randn(rows, 1, side, side, device=device), torch.randint(10, (rows,), device=device)
+                peer = seconds(plain(model, params, schema, x, y), device, options.seconds)
+                line = f"{name} {side}x{side}, batch {rows}: plain {1e3 * peer:.2f} ms"
+                for kind, slots in methods:
+                    own = seconds(lock_step(kind, slots, model, params, schema, x, y), device, options.seconds)
+                    line += f", {kind.__name__} K={slots} {peer * slots / own:.2f}x"
+                slots = model.slots(params, schema, device)
+                print(f"{line}; chosen: {model.engine(params, schema, slots, device).name} K={slots}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
