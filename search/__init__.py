@@ -1,1 +1,30 @@
-"""Studies."""
+"""Studies: `run` one, `load` a stored one, or use the Trainables in a `tune.Tuner` of your own."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from paceline.models.errors import InputError
+    from paceline.search.result import Result, load
+    from paceline.search.running import run
+    from paceline.search.spec import StudySpec
+    from paceline.search.trainables import DBNTrainable, SResNetTrainable
+
+__all__ = ["DBNTrainable", "InputError", "Result", "SResNetTrainable", "StudySpec", "load", "run"]
+
+# Imported on first use, so that reading a study loads neither torch nor Ray.
+_HOMES = {
+    "DBNTrainable": "search.trainables",
+    "InputError": "models.errors",
+    "Result": "search.result",
+    "SResNetTrainable": "search.trainables",
+    "StudySpec": "search.spec",
+    "load": "search.result",
+    "run": "search.running",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"paceline.{_HOMES[name]}"), name)

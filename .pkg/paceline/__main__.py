@@ -1,0 +1,5 @@
+import sys
+
+from paceline.api.cli import main
+
+sys.exit(main())

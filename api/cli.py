@@ -1,0 +1,158 @@
+"""The command line. Each command imports what it needs, so that `--help`, `list` and `show` start at once."""
+
+import argparse
+import json
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from importlib.metadata import version
+from pathlib import Path
+
+from paceline.models.errors import InputError
+
+FAILED, BAD_INPUT, STOPPED = 1, 2, 130
+
+
+def _run(args: argparse.Namespace) -> int:
+    from paceline.api import report
+    from paceline.search.running import catch_signals, run
+    from paceline.search.specfile import read_spec
+
+    spec, folder = read_spec(args.study, args.set)
+    # Standard output is for the result alone, whatever Ray or a user's model prints.
+    with catch_signals() as (stop, _), redirect_stdout(sys.stderr), report.live(spec.name):
+        summary = run(spec, folder=folder, stop=stop).summary
+    print(json.dumps(summary) if args.json else report.describe(summary), flush=True)
+    if summary["state"] == "stopped":
+        os._exit(STOPPED)  # without waiting for work that was cut short
+    if summary["state"] == "failed" and args.json:
+        print(f"paceline: {summary['reason']}", file=sys.stderr)
+    return FAILED if summary["state"] == "failed" else 0
+
+
+def _list(args: argparse.Namespace) -> int:
+    from paceline.api import report
+    from paceline.search.studies import Studies
+    from paceline.search.summary import summarise
+
+    summaries = [summarise(study) for study in Studies().all()]
+    print(json.dumps(summaries) if args.json else report.overview(summaries))
+    return 0
+
+
+def _show(args: argparse.Namespace) -> int:
+    from paceline.api import report
+    from paceline.search.result import load
+
+    summary = load(args.name).summary
+    print(json.dumps(summary) if args.json else report.describe(summary))
+    return 0
+
+
+def _rerun(args: argparse.Namespace) -> int:
+    from paceline.api import report
+    from paceline.search.studies import Studies
+
+    study = Studies().get(args.name)
+    from paceline.search.messages import StudyFailed
+    from paceline.search.rerun import find_trial, rerun
+
+    trial, objective = find_trial(study, args.trial), study.spec.objective[0]
+    recorded = trial.curve.get(objective, [])
+    try:
+        for epoch, metrics in enumerate(rerun(study, trial), 1):
+            line = "  ".join(
+                f"{name} {report.figure(name, value, study.attrs()['origin']['task'])}"
+                for name, value in metrics.items()
+                if name != "parameters"
+            )
+            then = f"  (recorded {objective} {recorded[epoch - 1]})" if epoch <= len(recorded) else ""
+            print(f"epoch {epoch}  {line}{then}", flush=True)
+    except StudyFailed as error:
+        print(f"paceline: trial {trial.number} failed: {error}", file=sys.stderr)
+        return FAILED
+    return 0
+
+
+def _predict(args: argparse.Namespace) -> int:
+    from paceline.models.data.loading import read_inputs
+    from paceline.search.result import load
+
+    with redirect_stdout(sys.stderr):
+        model = load(args.name).model
+        predictions = model.predict(read_inputs(args.file, model.schema))
+    rows = predictions.reshape(len(predictions), -1).astype(str)
+    print("\n".join(",".join(row) for row in rows))
+    return 0
+
+
+def _reproduce(args: argparse.Namespace) -> int:
+    from paceline.search.reproduce import reproduce
+
+    print(reproduce(args.paper, args.seeds, args.epochs).render())
+    return 0
+
+
+def _serve(args: argparse.Namespace) -> int:
+    from paceline.api.serve import serve
+
+    return serve(args.host, args.port)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="paceline", description="Hyperparameter search, many trials in lock-step.")
+    parser.add_argument("--version", action="version", version=f"paceline {version('paceline')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, handler: object, text: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=text, description=text)
+        subparser.set_defaults(handler=handler)
+        return subparser
+
+    run = command("run", _run, "Run a study. The same name resumes it, and a larger budget extends it")
+    run.add_argument("study", metavar="STUDY", help="digits, usps, mnist, mnist-dbn, or a YAML or JSON file")
+    run.add_argument("--set", action="append", default=[], metavar="a.b=VALUE", help="change a part of the spec")
+    listing = command("list", _list, "List the stored studies")
+    show = command("show", _show, "Show a study's result")
+    rerun = command("rerun", _rerun, "Train one trial again from its recorded settings and seed")
+    predict = command("predict", _predict, "Print the winner's labels for a file, one per line")
+    for subparser in (run, listing, show):
+        subparser.add_argument("--json", action="store_true", help="print only JSON on standard output")
+    for subparser in (show, rerun, predict):
+        subparser.add_argument("name", metavar="NAME")
+    rerun.add_argument("trial", metavar="TRIAL", type=int)
+    predict.add_argument("file", metavar="FILE", type=Path)
+
+    reproduce = command("reproduce", _reproduce, "Train a paper's own models, and print its table beside ours")
+    reproduce.add_argument("paper", choices=["usps", "mnist", "mnist-dbn"])
+    reproduce.add_argument("--seeds", type=_positive, help="default: 8 on a GPU, 1 on a CPU")
+    reproduce.add_argument("--epochs", type=_positive, help="shorten the schedule")
+
+    serve = command("serve", _serve, "Serve the API and its page, with a local Ray and MLflow unless others are set")
+    serve.add_argument("--host", default="127.0.0.1")
+    serve.add_argument("--port", type=_positive, default=8000)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    logging.basicConfig(format="%(message)s")
+    try:
+        return args.handler(args)
+    except (InputError, OSError) as error:
+        if isinstance(error, BrokenPipeError):
+            os._exit(0)
+        from paceline.search.storage import redact
+
+        print(f"paceline: {redact(str(error))}", file=sys.stderr)
+        return BAD_INPUT if isinstance(error, InputError) else FAILED
+    except KeyboardInterrupt:
+        return STOPPED

@@ -1,0 +1,164 @@
+"""Studies as text for a terminal."""
+
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from paceline.search.studies import Studies
+from paceline.search.summary import summarise
+
+Summary = dict[str, Any]
+LOG_SECONDS = 5.0  # between progress lines, where they cannot overwrite each other
+
+
+def figure(name: str, value: Any, task: str | None = None) -> str:
+    if value is None:
+        return "-"
+    if name in ("val_error", "test_error") and task != "regression":
+        return f"{100 * value:.2f}%"
+    if name == "parameters":
+        return f"{value:,.0f}"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _spread(name: str, figures: dict[str, Any], task: str | None) -> str:
+    spread = "" if figures["sd"] is None else f" ± {figure(name, figures['sd'], task)}"
+    return f"{figure(name, figures['mean'], task)}{spread} over {figures['seeds']} seed{'s' * (figures['seeds'] > 1)}"
+
+
+def _duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+def _counts(summary: Summary) -> str:
+    return ", ".join(f"{count} {state}" for state, count in summary["counts"].items() if count) or "none yet"
+
+
+def _table(rows: Sequence[Sequence[Any]], right: bool = False) -> list[str]:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    align = str.rjust if right else str.ljust
+    return ["  ".join(map(align, map(str, row), widths)).rstrip() for row in rows]
+
+
+def _scores(summary: Summary, trial: dict[str, Any]) -> str:
+    names = dict.fromkeys([*summary["objective"], "val_error"])
+    return ", ".join(f"{name} {figure(name, trial['metrics'].get(name), summary['task'])}" for name in names)
+
+
+def describe(summary: Summary) -> str:
+    task, best, objective = summary["task"], summary["best"], summary["objective"][0]
+    rows = [
+        ("Study", f"{summary['name']}: {summary['state']}" + (f" ({summary['reason']})" if summary["reason"] else ""))
+    ]
+    rows.append(("Trials", _counts(summary)))
+    if summary["engine"]:
+        rows.append(
+            ("Trained", f"{summary['epochs']} epochs in {_duration(summary['elapsed'])}, {summary['engine']} engine")
+        )
+    rows += [("Note", note) for note in summary["notes"]]
+    if (baseline := summary["baseline"]) and baseline["state"] == "complete":
+        rows.append(("Baseline", f"trial {baseline['number']}: {_scores(summary, baseline)}"))
+    if best:
+        rows.append(("Winner" if "confirmed" in best else "Best", f"trial {best['number']}: {_scores(summary, best)}"))
+        rows.append(("Settings", ", ".join(f"{name} {figure('', value)}" for name, value in best["params"].items())))
+    if best and "confirmed" in best:
+        rows.append(("Confirmed", f"{objective} {_spread(objective, best['confirmed'], task)}"))
+        if second := best["runner_up"]:
+            verdict = "within noise of the winner" if second["within_noise"] else "clearly behind"
+            rows.append(("Runner-up", f"trial {second['number']}: {_spread(objective, second, task)}, {verdict}"))
+        if best["heads"]:
+            rows.append(("Head", best["head"]))
+        test, label = best["test_error"], "Test RMSE" if task == "regression" else "Test error"
+        rows.append(
+            (label, f"{_spread('test_error', test, task)}; ensemble {figure('test_error', test['ensemble'], task)}")
+        )
+    if summary["test_reads"] > 1:
+        rows.append(("Note", f"the test split has been read {summary['test_reads']} times"))
+    if summary["has_model"]:
+        registered = (summary["mlflow"] or {}).get("model")
+        rows.append(
+            ("Model", f"paceline predict {summary['name']} FILE" + (f"; in MLflow, {registered}" if registered else ""))
+        )
+    if summary["state"] == "stopped":
+        rows.append(("Next", "run it again to go on"))
+    lines = _table(rows)
+    if summary["pareto"]:
+        lines += ["", "Pareto front", *(f"  trial {t['number']}: {_scores(summary, t)}" for t in summary["pareto"])]
+    test = (best or {}).get("test_error") or {}
+    if 0 < len(test.get("classes", ())) <= 20:
+        matrix = [[label, *row] for label, row in zip(test["classes"], test["confusion"], strict=True)]
+        lines += [
+            "",
+            "Confusion matrix of the ensemble (rows are true labels)",
+            *_table([["", *test["classes"]], *matrix], True),
+        ]
+    return "\n".join(lines)
+
+
+def overview(summaries: list[Summary]) -> str:
+    if not summaries:
+        return "No studies yet. Try: paceline run digits"
+    rows = [("NAME", "STATE", "TRIALS", "BEST", "TEST ERROR")]
+    for summary in summaries:
+        best, objective, task = summary["best"] or {}, summary["objective"][0], summary["task"]
+        score = f"{objective} {figure(objective, best['value'], task)}" if best else "-"
+        test = figure("test_error", (best.get("test_error") or {}).get("mean"), task)
+        rows.append((summary["name"], summary["state"], str(sum(summary["counts"].values())), score, test))
+    return "\n".join(_table(rows))
+
+
+def _progress_line(summary: Summary) -> str:
+    if summary["reason"]:
+        return summary["reason"]
+    parts = [f"{summary['phase'] or summary['state']}: {_counts(summary)}"]
+    if best := summary["best"]:
+        parts.append(
+            f"best {summary['objective'][0]} {figure(summary['objective'][0], best['value'], summary['task'])}"
+        )
+    if summary["time_left"] is not None:
+        parts.append(f"{summary['rate']:g} epochs/s, {_duration(summary['time_left'])} left")
+    return " | ".join(parts)
+
+
+@contextmanager
+def live(name: str) -> Iterator[None]:
+    """Follows the study on standard error: a bar on a terminal, else a line now and then."""
+    console, done, since = Console(stderr=True), threading.Event(), time.time()
+
+    def follow() -> None:
+        columns = BarColumn(12), TextColumn("{task.percentage:3.0f}%"), TextColumn("{task.description}", markup=False)
+        bar, studies, shown = Progress(*columns, console=console, transient=True, auto_refresh=False), None, ""
+        task = bar.add_task("", total=1)
+        while not done.wait(1 if console.is_terminal or not shown else LOG_SECONDS):
+            try:
+                studies = studies or Studies()
+                study = studies.get(name)
+                if (status := study.status()).beat < since or not status.driven:
+                    continue
+                summary = summarise(study)
+            except Exception:  # not stored yet, or a fault that the driver meets and reports
+                continue
+            line = _progress_line(summary)
+            if console.is_terminal:
+                bar.start()
+                bar.update(task, completed=summary["progress"], description=line, refresh=True)
+            elif line != shown:
+                print(f"{summary['progress']:4.0%} {line}", file=sys.stderr, flush=True)
+            shown = line
+        if console.is_terminal:
+            bar.stop()
+
+    thread = threading.Thread(target=follow, daemon=True, name="progress")
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join(2)

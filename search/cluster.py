@@ -1,0 +1,83 @@
+"""Connects to the user's Ray, or starts a private one that binds loopback and contacts nobody."""
+
+import logging
+import os
+import site
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from paceline.models.errors import InputError
+from paceline.models.home import home
+
+USER_HOME = "PACELINE_USER_HOME"
+
+
+def private_environment(folder: Path) -> dict[str, str]:
+    """The variables for a Ray of our own, whose HOME, and so its token, is `folder`."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # Without this file in its HOME, a head asks three clouds' metadata addresses where it runs.
+    if not (folder / "ray_bootstrap_config.yaml").exists():
+        (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {
+        "HOME": str(folder),
+        USER_HOME: str(Path.home()),
+        "PACELINE_HOME": str(home()),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # else Ray swaps 127.0.0.1 for the routable address
+        "RAY_USAGE_STATS_ENABLED": "0",
+    }
+
+
+def restore_home() -> None:
+    """Gives a process of a private Ray the user's caches and credentials back."""
+    if USER_HOME in os.environ:
+        os.environ["HOME"] = os.environ[USER_HOME]
+
+
+def check_address() -> None:
+    address = os.environ.get("RAY_ADDRESS", "")
+    if "://" in address:
+        raise InputError(
+            f"RAY_ADDRESS: a study cannot be driven through {address.partition(':')[0]}://. Use "
+            "`ray job submit -- paceline run STUDY`, or on a node of the cluster set it to the head's host:port"
+        )
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+
+
+@contextmanager
+def connect() -> Iterator[bool]:
+    """Yields whether the cluster is our own. Its processes end with the calling thread at the latest."""
+    import ray
+    from ray._private import ray_constants
+    from ray._raylet import AuthenticationTokenLoader
+
+    if ray.is_initialized():
+        yield False
+        return
+    private, routable = not os.environ.get("RAY_ADDRESS"), ray_constants.ENABLE_RAY_CLUSTER
+    try:
+        if private:
+            ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its variable when it was imported
+            AuthenticationTokenLoader.instance().reset_cache()
+            with environment(private_environment(home() / "ray")):
+                ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
+        else:
+            ray.init(logging_level=logging.ERROR)
+        yield private
+    finally:
+        ray.shutdown()
+        if private:
+            ray_constants.ENABLE_RAY_CLUSTER = routable
+            AuthenticationTokenLoader.instance().reset_cache()

@@ -1,0 +1,115 @@
+"""Hands a study's work to workers and takes their reports. It knows nothing of Ray or of the clock."""
+
+import math
+from collections import Counter
+from typing import Any
+
+from optuna.pruners import BasePruner
+from optuna.samplers import BaseSampler
+
+from paceline.search import confirmation
+from paceline.search.confirmation import Members
+from paceline.search.messages import Reply, Report, Request, StudyFailed
+from paceline.search.searching import Search
+from paceline.search.space import Space
+from paceline.search.studies import Study
+from paceline.search.trials import Trial
+
+CRASHES = 5  # deaths of its worker, with no new epoch between them, after which a network is held to be the cause
+
+
+class Coordinator:
+    def __init__(
+        self, study: Study, space: Space, sampler: BaseSampler | None = None, pruner: BasePruner | None = None
+    ) -> None:
+        self._study, self._space = study, space
+        self.search = Search(study, space, sampler, pruner)
+        self.stage: Search | Members = self.search
+        self._leaders: list[Trial] = []
+        self.choice: tuple[Trial, dict[str, Any]] | None = None  # the winner, once confirmed
+        self.done = False  # nothing is left to train
+
+        self.held: dict[str, set[str]] = {}  # keys, by worker
+        self.expected_workers = 1
+        self._crashes: Counter[str] = Counter()
+        self._furthest: dict[str, int] = {}
+        self.epochs = 0
+        self.engines: set[str] = set()
+        self.notes: set[str] = set()
+
+    def exchange(self, request: Request) -> Reply:
+        """The reply holds only once `save` has been called."""
+        if request.fatal:
+            raise StudyFailed(request.fatal)
+        self.epochs += request.epochs
+        self.engines |= request.engines
+        self.notes |= request.notes
+        held = self.held.setdefault(request.worker, set())
+        reply = Reply(forget=[key for key in request.holding if key not in held])
+        for report in request.reports:
+            if report.key in held and self._take(report, held):
+                reply.stop.append(report.key)
+        for key in sorted(held - set(request.holding)):
+            held.remove(key)
+            self.stage.release(key)
+        self.advance()
+        # When little is left, no worker takes more than its share, so that none idles while another has a full cohort.
+        work = self.stage.backlog + sum(map(len, self.held.values()))
+        wanted = min(request.capacity, math.ceil(work / max(len(self.held), self.expected_workers)))
+        while len(held) < wanted and self.stage.backlog:
+            reply.assignments.append(self.stage.next())
+            held.add(reply.assignments[-1].key)
+        return reply
+
+    def lose(self, worker: str, cause: str) -> None:
+        """A worker died. What it held goes on elsewhere."""
+        held = self.held.get(worker, set())
+        for key in sorted(held):
+            self._crashes[key] += 1
+            if self._crashes[key] >= CRASHES:
+                reason = f"its worker died {CRASHES} times without progress, perhaps out of memory: {cause}"
+                self._take(Report(key, 0, end="failed", reason=reason), held)
+        self.release(worker)
+
+    def release(self, worker: str) -> None:
+        for key in sorted(self.held.pop(worker, ())):
+            self.stage.release(key)
+
+    def save(self) -> None:
+        self.search.ledger.save()
+
+    def advance(self) -> None:
+        """Moves on past every stage that is done."""
+        while self.stage.done and not self.done:
+            study, space = self._study, self._space
+            if isinstance(self.stage, Search):
+                self.save()
+                self._leaders = confirmation.leaders(study, space)
+                self.done = space.spec.confirm is None
+                if not self.done:
+                    self.stage = confirmation.confirm(study, space, self._leaders)
+            elif self.stage.phase == "confirm":
+                winner, verdict = self.choice = confirmation.choose(space, self._leaders, self.stage.results)
+                self.stage = confirmation.refit(study, space, winner, verdict["head"])
+            else:
+                self.done = True
+
+    def epochs_left(self, rate: float) -> float:
+        confirm = self._space.spec.confirm
+        later = (
+            confirm.seeds * {"search": confirm.top + 1, "confirm": 1, "refit": 0}[self.stage.phase] if confirm else 0
+        )
+        return self.stage.epochs_left(rate) + later * self._space.epochs
+
+    def _take(self, report: Report, held: set[str]) -> bool:
+        key, epochs = report.key, report.start + len(report.curve)
+        if epochs > self._furthest.get(key, 0):
+            self._furthest[key] = epochs
+            self._crashes.pop(key, None)
+        held.remove(key)  # first: a report that fails the study has still ended its trial
+        ended = self.stage.report(report)
+        if ended:
+            self._furthest.pop(key, None)
+        else:
+            held.add(key)
+        return ended

@@ -1,0 +1,196 @@
+"""A study's workers: Ray Tune places them and replaces the dead. All waiting on Ray happens off the driver's thread."""
+
+import logging
+import queue
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+from uuid import uuid4
+
+import ray
+from ray import tune
+from ray.exceptions import RayActorError, RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from paceline.search import cluster
+from paceline.search.messages import Reply, Request, StudyFailed
+from paceline.search.placement import Node, Placement, place
+from paceline.search.problem import Problem
+from paceline.search.store import Store
+from paceline.search.worker import Brief, Relay, Worker, check_store
+
+NODE_SECONDS = 60.0  # how long to wait for a node that no autoscaler will add
+TUNE_SETTINGS = {
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # Optuna's storage holds the results
+    "TUNE_GLOBAL_CHECKPOINT_S": "86400",  # and nothing is ever restored from Tune's state
+    "RAY_AIR_NEW_OUTPUT": "0",  # the newer output prints a banner even at verbose=0
+    "TUNE_PRINT_ALL_TRIAL_ERRORS": "0",
+    "TUNE_MAX_PENDING_TRIALS_PG": "256",
+}
+
+
+@dataclass(frozen=True)
+class Lost:
+    """The worker whose name begins with `seat` died."""
+
+    seat: str
+    cause: str
+
+
+Event = Request | Lost | Placement | Exception
+
+
+class Fleet:
+    def __init__(self, problem: Problem, store: Store) -> None:
+        self._problem, self._store = problem, store
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._closing = threading.Event()
+        self._relay: Any = None
+        self._thread = threading.Thread(target=self._run, daemon=True, name="fleet")
+        self._thread.start()
+
+    def events(self, timeout: float) -> list[Event]:
+        events = []
+        with suppress(queue.Empty):
+            events.append(self._events.get(timeout=timeout))
+            while True:
+                events.append(self._events.get_nowait())
+        return events
+
+    def answer(self, replies: dict[str, Reply]) -> None:
+        self._relay.answer.remote(replies)
+
+    def close(self) -> None:
+        self._closing.set()
+
+    def wait(self, timeout: float) -> None:
+        self._thread.join(timeout)
+
+    def _run(self) -> None:
+        try:
+            with cluster.connect() as private:
+                if placement := self._await_nodes(private):
+                    self._events.put(placement)
+                    self._tune(placement, private)
+        except Exception as error:
+            self._events.put(error)
+
+    def _await_nodes(self, private: bool, placement: Placement | None = None) -> Placement | None:
+        """Returns once a node that can hold a worker is up or can be added, or None if the study ends first."""
+        deadline = time.monotonic() + (0 if private else NODE_SECONDS)
+        while not self._closing.is_set():
+            nodes, scalable = [node["Resources"] for node in ray.nodes() if node["Alive"]], _scalable_nodes()
+            wanted = placement or place(self._problem.space.spec, nodes, scalable, private)
+            if any(map(wanted.holds, [*nodes, *scalable])):
+                return wanted
+            if time.monotonic() >= deadline:
+                where = "this machine does not have" if private else "no node of the cluster has, and none can be added"
+                raise StudyFailed(f"a worker needs {wanted.describe()}, which {where}")
+            self._closing.wait(0.5)
+        return None
+
+    def _check_store(self, placement: Placement, token: str) -> None:
+        self._store.put("probe", token.encode())
+        here, check = ray.get_runtime_context().get_node_id(), ray.remote(num_cpus=0)(check_store)
+        probes = [
+            check.options(scheduling_strategy=_on(node["NodeID"])).remote(self._store, token)
+            for node in ray.nodes()
+            if node["Alive"] and node["NodeID"] != here and placement.holds(node["Resources"])
+        ]
+        for probe in ray.wait(probes, num_returns=len(probes), timeout=30)[0] if probes else []:
+            with suppress(RayError):  # the node left; each worker checks again as it starts
+                if problem := ray.get(probe):
+                    raise StudyFailed(problem)
+
+    def _tune(self, placement: Placement, private: bool) -> None:
+        space, token = self._problem.space, uuid4().hex
+        self._check_store(placement, token)
+        here = _on(ray.get_runtime_context().get_node_id())
+        self._relay = ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy=here)(Relay).remote()
+        threading.Thread(target=self._pump, daemon=True, name="relay").start()
+        if not private:
+            threading.Thread(target=self._watch_nodes, args=(placement,), daemon=True, name="nodes").start()
+        brief = Brief(space.spec, space.model, self._store, token, placement.gpu, placement.threads)
+        worker = tune.with_parameters(Worker, brief=brief, dataset=self._problem.dataset, relay=self._relay)
+        logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # it warns of unplaced workers, which are meant
+        try:
+            with tempfile.TemporaryDirectory(prefix="paceline-") as folder, cluster.environment(TUNE_SETTINGS):
+                tune.Tuner(
+                    tune.with_resources(worker, placement.resources),
+                    tune_config=tune.TuneConfig(num_samples=placement.workers),
+                    run_config=tune.RunConfig(
+                        storage_path=folder,
+                        verbose=0,
+                        stop=_Closing(self._closing),
+                        callbacks=[_Watcher(self)],
+                        failure_config=tune.FailureConfig(max_failures=-1),
+                        checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+                    ),
+                ).fit()
+        finally:
+            ray.kill(self._relay)
+        if not self._closing.is_set():
+            raise StudyFailed("Ray Tune ended before the study did")
+
+    def _pump(self) -> None:
+        while not self._closing.is_set():
+            try:
+                requests = ray.get(self._relay.take.remote())
+            except RayActorError:  # it restarts, and so do the workers that were calling it
+                self._closing.wait(0.2)
+                continue
+            except RayError as error:
+                self._events.put(error)
+                return
+            for request in requests:
+                self._events.put(request)
+
+    def _watch_nodes(self, placement: Placement) -> None:
+        try:
+            while not self._closing.wait(5):
+                self._await_nodes(False, placement)
+        except Exception as error:
+            self._events.put(error)
+
+
+class _Unsaved:
+    """Tune pickles its stopper and callbacks for a restore that paceline never asks for."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
+class _Closing(_Unsaved, tune.Stopper):
+    def __init__(self, closing: threading.Event) -> None:
+        self._closing = closing
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        return False
+
+    def stop_all(self) -> bool:
+        return self._closing.is_set()
+
+
+class _Watcher(_Unsaved, tune.Callback):
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    def on_trial_recover(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        lines = [line.strip() for line in (trial.get_error() or "").splitlines() if line.strip()]
+        self._fleet._events.put(Lost(trial.trial_id, (lines or ["no cause is known"])[-1][:400]))
+
+    def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        if self._fleet._closing.is_set():
+            self._fleet._relay.dismiss.remote()
+
+
+def _on(node_id: str) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(node_id, soft=False)
+
+
+def _scalable_nodes() -> list[Node]:
+    config = ray._private.state.state.get_cluster_config()
+    return [dict(group.resources) for group in config.node_group_configs if group.max_count] if config else []

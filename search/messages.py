@@ -1,0 +1,49 @@
+"""What the coordinator and its workers say to each other."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+class StudyFailed(Exception):
+    """The study cannot go on. The message is its reason."""
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One network to train: a trial, one seed of a leading trial, or one seed of the winner's refit."""
+
+    key: str  # unique in the study; also names its checkpoint
+    kind: Literal["trial", "confirm", "refit"]
+    values: dict[str, Any]
+    seed: int
+    rungs: frozenset[int] = frozenset()  # epochs after which it may be pruned
+    head: str = "softmax"  # of a refit
+
+
+@dataclass
+class Report:
+    key: str
+    start: int  # epochs before the first of `curve`. It goes back to 0 when training restarts from a checkpoint
+    curve: list[dict[str, float]] = field(default_factory=list)
+    end: Literal["complete", "diverged", "failed"] | None = None
+    reason: str | None = None
+    heads: dict[str, float] = field(default_factory=dict)  # validation error by head, of a confirmation
+
+
+@dataclass(frozen=True)
+class Request:
+    worker: str
+    holding: list[str]  # whatever else the worker was given goes back to waiting
+    capacity: int  # how many assignments it wants to hold
+    reports: list[Report] = field(default_factory=list)
+    epochs: int = 0  # trained since its last request
+    engines: frozenset[str] = frozenset()
+    notes: frozenset[str] = frozenset()
+    fatal: str | None = None
+
+
+@dataclass(frozen=True)
+class Reply:
+    stop: list[str] = field(default_factory=list)  # ended for good
+    forget: list[str] = field(default_factory=list)  # now another worker's
+    assignments: list[Assignment] = field(default_factory=list)

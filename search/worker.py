@@ -1,0 +1,138 @@
+"""The Tune Trainable that holds one device for as long as the study runs, and the actor that it talks through."""
+
+import asyncio
+import time
+import traceback
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray import tune
+
+from paceline.models.data.dataset import Dataset
+from paceline.models.model import Model
+from paceline.search.cluster import restore_home
+from paceline.search.messages import Reply, Request
+from paceline.search.spec import StudySpec
+from paceline.search.store import Store
+
+STEP_SECONDS = 5.0  # Tune hears from a worker this often
+REPORT_SECONDS = 0.5  # and the coordinator this often, when nothing is urgent
+PATIENCE = 0.05  # share of an epoch's time to wait for a verdict, which can save a whole epoch
+IDLE_SECONDS = 0.05
+
+
+class Relay:
+    """Carries requests to the coordinator, which lives in the driver, and its replies back."""
+
+    def __init__(self) -> None:
+        self._inbox: asyncio.Queue[Request] = asyncio.Queue()
+        self._callers: dict[str, asyncio.Future[Reply]] = {}
+        self._workers: dict[str, Any] = {}
+
+    async def call(self, request: Request, actor: Any) -> Reply:
+        self._workers[request.worker] = actor
+        reply = self._callers[request.worker] = asyncio.get_running_loop().create_future()
+        self._inbox.put_nowait(request)
+        return await reply
+
+    async def take(self) -> list[Request]:
+        requests = [await self._inbox.get()]
+        return requests + [self._inbox.get_nowait() for _ in range(self._inbox.qsize())]
+
+    async def answer(self, replies: dict[str, Reply]) -> None:
+        for worker, reply in replies.items():
+            if caller := self._callers.pop(worker, None):
+                caller.set_result(reply)
+
+    async def dismiss(self) -> None:
+        """Tune would wait for each worker's epoch to end, which can take minutes."""
+        for actor in self._workers.values():
+            ray.kill(actor)
+
+
+@dataclass(frozen=True)
+class Brief:
+    """All that a worker is told. The test split is not part of it."""
+
+    spec: StudySpec
+    model: Model[Any]
+    store: Store
+    token: str  # what the driver wrote to the store, to prove that this node shares it
+    gpu: bool
+    threads: int
+
+
+def check_store(store: Store, token: str) -> str | None:
+    """Why this node cannot use the store, if it cannot."""
+    try:
+        if store.get("probe") == token.encode():
+            return None
+        cause = "does not see the driver's files there"
+    except OSError as error:
+        cause = f"cannot read it ({error})"
+    return (
+        f"the checkpoint store {store.root} is not shared: node {ray.util.get_node_ip_address()} {cause}. "
+        "Set PACELINE_STORE to a volume that every node mounts, or to an s3:// address"
+    )
+
+
+class Worker(tune.Trainable):
+    def setup(self, config: dict[str, Any], brief: Brief, dataset: Dataset, relay: Any) -> None:  # type: ignore[override]
+        restore_home()
+        self._relay, self._actor = relay, ray.get_runtime_context().current_actor
+        self._name = f"{self.trial_id}/{ray.get_runtime_context().get_actor_id()}"
+        self._pending: Any = None
+        self._asked = self._epoch_seconds = 0.0
+        if problem := check_store(brief.store, brief.token):
+            self._give_up(problem)
+        try:
+            from paceline.models.device import prepare
+            from paceline.search.training import Training
+
+            device = prepare(brief.gpu, brief.threads)
+            self._training = Training(brief.spec, brief.model, dataset, device, brief.store)
+        except Exception as error:
+            traceback.print_exc()
+            self._give_up(f"a worker could not start: {type(error).__name__}: {error}")
+
+    def step(self) -> dict[str, Any]:
+        end = time.monotonic() + STEP_SECONDS
+        try:
+            while time.monotonic() < end:
+                self._talk()
+                if not self._training.busy:
+                    time.sleep(IDLE_SECONDS)
+                    continue
+                start = time.monotonic()
+                self._training.train_epoch()
+                self._epoch_seconds = time.monotonic() - start
+        except OSError as error:
+            self._give_up(f"{error}. Once that is mended, run the study again to go on")
+        return {"busy": self._training.busy}
+
+    def _talk(self) -> None:
+        """At most one request is in flight, and training waits for its reply only when it has nothing else to do."""
+        training = self._training
+        self._receive(0 if training.busy else None)
+        urgent = training.urgent or not training.busy
+        if not self._pending and (urgent or time.monotonic() - self._asked > REPORT_SECONDS):
+            self._send()
+            self._receive(None if not training.busy else PATIENCE * self._epoch_seconds * urgent)
+            if training.urgent and training.busy and not self._epoch_seconds:  # fill the first cohort before it starts
+                self._send()
+                self._receive(None)
+
+    def _send(self) -> None:
+        self._pending = self._relay.call.remote(self._training.request(self._name), self._actor)
+        self._asked = time.monotonic()
+
+    def _receive(self, timeout: float | None) -> None:
+        if self._pending and ray.wait([self._pending], timeout=timeout)[0]:
+            reply, self._pending = ray.get(self._pending), None
+            self._training.apply(reply)
+
+    def _give_up(self, reason: str) -> None:
+        """Fails the study, since another worker would fare no better."""
+        ray.get(self._relay.call.remote(Request(self._name, [], 0, fatal=reason), self._actor))
+        raise RuntimeError(reason)
