@@ -44,9 +44,8 @@ class Numbers:
 
         if pa.types.is_dictionary(cells.type):
             cells = cells.dictionary_decode()
-        if pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type):
-            values = self._parse(cells, locate)
-        elif (values := _cast(cells)) is None:
+        text = pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)
+        if (values := self._parse(cells, locate) if text else _cast(cells)) is None:
             raise InputError(f"{locate(0)}: expected numbers, got {cells.type}")
         if not (finite := np.abs(values) <= np.finfo(np.float32).max).all():
             index = int(finite.argmin())
@@ -77,7 +76,8 @@ class Numbers:
                 if cell.lower() in ("", "na", "n/a", "#n/a", "null", "none", "?", "-"):
                     raise InputError(f"{locate(index)}: the value is missing; fill it in or remove the row")
                 raise InputError(
-                    f"{locate(index)}: {cell[:60]!r} is not a plain number; correct it, or remove the column"
+                    f"{locate(index)}: {cell[:60]!r} is not a plain number; "
+                    "write it like -1234.5, with no unit or thousands separator, or remove the column"
                 )
         content = bytes(cells.buffers()[2] or b"")
         for mark in ",.":

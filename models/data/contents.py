@@ -3,6 +3,7 @@
 import io
 import re
 from dataclasses import dataclass
+from itertools import islice
 from typing import Literal
 
 from paceline.models.data.files import File, members
@@ -20,6 +21,7 @@ SPLITS = {
 INPUT_WORDS = {"x", "image", "images", "data", "features", "inputs", "idx2", "idx3", "idx4"}
 LABEL_WORDS = {"y", "label", "labels", "target", "targets", "idx1"}
 MAX_DATA_FILES = 100
+MAX_FIGURES = 6  # this few images beside as many other files only illustrate them
 FORMATS = "npz, IDX, LIBSVM, CSV, Parquet, or images with one folder per class"
 
 
@@ -33,16 +35,18 @@ class Contents:
 
 def identify(files: list[File], where: str) -> Contents:
     images = sum(file.name.lower().endswith(IMAGE_SUFFIXES) for file in files)
-    if images * 2 > len(files) or (images and len(files) > 6):
+    if images * 2 > len(files) or images > MAX_FIGURES:
         return _images([file for file in files if not file.name.lower().endswith(NOTES)])
     files = [file for file in files if not file.name.lower().endswith((*IMAGE_SUFFIXES, ".json", ".pdf"))]
+    names = {file.name for file in files}  # torchvision keeps each .gz beside the file that it unpacked
+    files = [file for file in files if not (file.name.endswith(".gz") and file.name[:-3] in names)]
+    files = list(islice((inner for file in files for inner in _expand(file)), MAX_DATA_FILES + 1))
     if not 0 < len(files) <= MAX_DATA_FILES:
         raise InputError(f"{where} holds no data set; expected {FORMATS}")
-    files = [inner for file in files for inner in _expand(file)]
     formats = {_format(file): file for file in files}
     if len(formats) != 1:
         found = " and ".join(file.where for file in formats.values())
-        raise InputError(f"{where} must hold data in one format, but has {found or 'none'}")
+        raise InputError(f"{where} must hold data in one format, but has {found}")
     [found_format] = formats
     depth = _shared_depth(files)
     if found_format == "arrays":
@@ -54,7 +58,7 @@ def _expand(file: File) -> list[File]:
     """An npz is a zip of arrays, so one inside a folder or a zip is opened like a sub-folder."""
     if not file.name.lower().endswith(".npz"):
         return [file]
-    with file.open() as stream:
+    with file.raw() as stream:
         return members(file, io.BytesIO(stream.read()), file.name + "/")
 
 
@@ -133,7 +137,7 @@ def _images(files: list[File]) -> Contents:
     named = {name: SPLITS[word] for name in folders for word in re.split(r"[\W_]+", name.lower()) if word in SPLITS}
     # One class among others may well be called train; a split has class folders inside it.
     nested = [name for name in named if folders[name][0].name.count("/") > depth + 1]
-    if len(nested) < 2 and not (len(folders) > 1 and all(name.lower() in SPLITS for name in folders)):
+    if not nested and not (len(folders) > 1 and all(name.lower() in SPLITS for name in folders)):
         return Contents("images", {"train": files}, depth)
     splits: dict[str, list[File]] = {}
     for name, inside in folders.items():

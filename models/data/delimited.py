@@ -13,6 +13,7 @@ import pyarrow.csv
 from paceline.models.data import limits
 from paceline.models.data.cells import Batch, Table
 from paceline.models.data.files import File
+from paceline.models.data.part import tidy
 from paceline.models.errors import InputError
 
 DELIMITERS = "\t;|, "  # a comma also turns up in numbers and a space in names, so those two lose a tie
@@ -21,14 +22,14 @@ CHUNK = 2**23  # characters parsed at once
 NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?|true|false|nan|na|\?", re.I)  # or the lack of one
 
 
-def table(file: File, expected: Collection[str]) -> Table:
-    """`expected` has lower-case column names, any of which marks the header."""
+def table(file: File, expected: Collection[str], header: tuple[str, ...]) -> Table:
+    """`expected` has lower-case column names, any of which marks the header; so does all of `header`."""
     delimiter = max(DELIMITERS, key=lambda delimiter: _agreement(file, delimiter))
     records = list(islice(_records(file, delimiter), SAMPLE))
     rows = [_split(file, number, text, delimiter) for number, text in records]
     if not rows:
         raise InputError(f"{file.where} holds no rows")
-    start, headed = _find_start(rows, expected)
+    start, headed = _find_start(rows, expected, list(header))
     width = len(rows[start])
     limits.check(file.where, width, limits.MAX_COLUMNS, "columns")
 
@@ -76,7 +77,7 @@ class QuoteError(InputError):
 
 def _split(file: File, number: int, text: str, delimiter: str) -> list[str]:
     try:
-        return [cell.strip() for cell in next(csv.reader([text], delimiter=delimiter))]
+        return [tidy(cell) for cell in next(csv.reader([text], delimiter=delimiter))]
     except csv.Error as error:
         raise QuoteError(f"{file.where}, row {number}: {error}") from None
 
@@ -95,7 +96,7 @@ def _agreement(file: File, delimiter: str) -> int:
     return 2 * count
 
 
-def _find_start(rows: list[list[str]], expected: Collection[str]) -> tuple[int, bool]:
+def _find_start(rows: list[list[str]], expected: Collection[str], names: list[str]) -> tuple[int, bool]:
     """The row that begins the table, below any title, and whether it is a header."""
     width = max(Counter(map(len, rows)).items(), key=lambda item: item[::-1])[0]
     header = None
@@ -115,7 +116,7 @@ def _find_start(rows: list[list[str]], expected: Collection[str]) -> tuple[int, 
             continue
         # Mostly numbers: data, unless these are pandas's own names 0, 1, 2 or stand beside a name like label.
         counting = len(numbers) > 1 and numbers == [str(number) for number in range(len(numbers))]
-        if (counting and len(numbers) == len(filled) > 3) or known.difference(*rows[index + 1 :]):
+        if filled == names or (counting and len(numbers) == len(filled) > 3) or known.difference(*rows[index + 1 :]):
             return index, True
         if header is not None:
             break

@@ -33,11 +33,12 @@ DAMAGE = (ValueError, OSError, EOFError, RuntimeError, MemoryError, zlib.error, 
 @contextmanager
 def reading(where: str, *also: type[Exception]) -> Iterator[None]:
     """Turns a library's complaint into one that names the file."""
+    complaints: tuple[type[Exception], ...] = (*DAMAGE, *also)
     try:
         yield
     except InputError:
         raise
-    except (*DAMAGE, *also) as error:
+    except complaints as error:
         raise InputError(f"{where} cannot be read: {getattr(error, 'strerror', None) or error}") from error
 
 
@@ -58,12 +59,15 @@ class File:
 
     def lines(self) -> Iterator[tuple[int, str]]:
         with self.open() as stream:
-            text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
+            text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")  # a bad byte is refused below, with its row
+            blank = 0
             for number, line in enumerate(iter(partial(text.readline, limits.MAX_LINE + 1), ""), 1):
                 if len(line) > limits.MAX_LINE:
                     raise InputError(f"{self.where}, row {number}: over the limit of {limits.MAX_LINE:,} characters")
                 if "\0" in line or (not line.isascii() and re.search("[\udc80-\udcff]", line)):
                     raise InputError(f"{self.where}, row {number}: this is not UTF-8 text; save the file as UTF-8")
+                if line.lstrip(' \t,;|"')[:1] in "\n#":
+                    limits.check(self.where, blank := blank + 1, limits.MAX_BLANK, "blank rows")
                 yield number, line
 
 

@@ -1,6 +1,5 @@
 """Image files, with one folder per class."""
 
-import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -94,4 +93,4 @@ def _class_of(file: File, depth: int) -> str:
     folders = file.name.split("/")[depth:-1]
     if not folders:
         raise InputError(f"{file.where} has no class; put the images in one folder per class, two or more")
-    return unicodedata.normalize("NFC", folders[0])  # macOS spells accents in file names its own way
+    return folders[0]

@@ -7,7 +7,7 @@ import numpy as np
 
 from paceline.models.data import limits
 from paceline.models.data.dataset import Label
-from paceline.models.data.part import Part, compact
+from paceline.models.data.part import Part, compact, tidy
 from paceline.models.errors import InputError
 
 MISSING = {"", "nan", "NaN", "N/A", "#N/A", "<NA>"}
@@ -60,7 +60,7 @@ def targets(part: Part) -> np.ndarray:
 
 def _texts(part: Part) -> list[str]:
     """Every format's labels pass through text, so that folder 7, cell 7.0 and the integer 7 are one class."""
-    y = part.y.reshape(len(part.y), -1)
+    y: np.ndarray = part.y.reshape(len(part.y), -1)
     if y.dtype.kind not in "biufOUS":
         raise InputError(f"{part.locate(0)}: labels must be numbers or text, not {y.dtype}")
     if y.shape[1] > 1:
@@ -73,9 +73,9 @@ def _texts(part: Part) -> list[str]:
         y = y.argmax(1)
     y = y.ravel()
     if y.dtype.kind == "O":
-        return [text.strip() for text in y]
+        return [tidy(text) for text in y]
     values, rows = np.unique(y, return_inverse=True)
-    names = [(value.decode() if isinstance(value, bytes) else str(value)).strip() for value in values]
+    names = [tidy(value.decode(errors="replace") if isinstance(value, bytes) else str(value)) for value in values]
     return [names[row] for row in rows.tolist()]
 
 

@@ -11,6 +11,7 @@ MAX_ROWS = 50_000_000
 MAX_PIXELS = 2048 * 2048
 MAX_COLUMNS = 100_000
 MAX_LINE = 16 * 2**20  # characters
+MAX_BLANK = 2**21  # rows; a spreadsheet may export a million
 MAX_INDEX = 1_000_000  # of a LIBSVM feature
 MAX_CLASSES = 100_000
 

@@ -58,7 +58,7 @@ def read_inputs(path: Path, schema: Schema) -> np.ndarray:
         if contents.format == "table":
             from paceline.models.data import tables
 
-            x = tables.inputs(tables.open_table(files[0], schema.columns), schema)
+            x = tables.inputs(tables.open_table(files[0], columns=schema.columns), schema)
         else:
             x = arrays.read(files[0]) if contents.format == "arrays" else libsvm.inputs(files[0], schema)
         return _conform(x, schema, files[0].where)

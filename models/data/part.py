@@ -1,5 +1,6 @@
 """What every reader gives, and the rules that make their numbers and shapes alike."""
 
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
@@ -38,6 +39,11 @@ def compact(values: np.ndarray, locate: Callable[[int], str]) -> np.ndarray:
     if low >= 0 and high <= 255 and np.array_equal(small := floats.astype(np.uint8), floats):
         return small
     return floats
+
+
+def tidy(name: str) -> str:
+    """A label or column name without its padding, and with accents spelled one way (macOS has its own)."""
+    return unicodedata.normalize("NFC", name.strip())
 
 
 def by_index(where: str) -> Callable[[int], str]:

@@ -14,7 +14,7 @@ from paceline.models.data import delimited, limits
 from paceline.models.data.cells import Batch, Numbers, Table, texts
 from paceline.models.data.dataset import Schema
 from paceline.models.data.files import File, reading
-from paceline.models.data.part import Part, compact
+from paceline.models.data.part import Part, compact, tidy
 from paceline.models.data.source import Files
 from paceline.models.errors import InputError
 
@@ -27,11 +27,11 @@ ROW_NUMBERS = re.compile(r"id|unnamed: 0(\.\d+)?|__index_level_\d+__", re.I)
 MAX_CELL = 256  # characters in a Parquet cell, which could otherwise repeat a huge one a million times for free
 
 
-def open_table(file: File, expected: Collection[str] = ()) -> Table:
+def open_table(file: File, label: str | None = None, columns: tuple[str, ...] = ()) -> Table:
     with file.open() as stream:
         if stream.read(4) == b"PAR1":
             return _parquet(b"PAR1" + stream.read(), file)
-    return delimited.table(file, {*LABELS, *(name.lower() for name in expected)})
+    return delimited.table(file, {name.lower() for name in (*LABELS, *columns, tidy(label or ""))}, columns)
 
 
 def from_frame(frame: "pandas.DataFrame", where: str) -> Table:
@@ -40,14 +40,14 @@ def from_frame(frame: "pandas.DataFrame", where: str) -> Table:
             arrays = [pa.array(frame.iloc[:, column]) for column in columns]
         yield np.arange(len(frame)), [a.combine_chunks() if isinstance(a, pa.ChunkedArray) else a for a in arrays]
 
-    names = tuple(str(name).strip() for name in frame.columns)
+    names = tuple(tidy(str(name)) for name in frame.columns)
     return Table(where, names, len(names), batches, counting=" (counting from 0)")
 
 
 def labelled(files: dict[str, File], source: Files) -> dict[str, Part]:
     parts: dict[str, Part] = {}
     for split in sorted(files, key=lambda split: split != "train"):
-        table = open_table(files[split], [source.label] if source.label else [])
+        table = open_table(files[split], source.label)
         label = _label(table, source.label)
         features = [column for column in _candidates(table) if column != label]
         if not features:
@@ -112,7 +112,7 @@ def _parquet(content: bytes, file: File) -> Table:
     unpacked = sum(metadata.row_group(group).total_byte_size for group in range(metadata.num_row_groups))
     limits.check(file.where, unpacked, file.allowance, "unpacked bytes")
     stored = fields.names
-    names = tuple(name.strip() for name in stored)
+    names = tuple(map(tidy, stored))
 
     def batches(columns: list[int]) -> Iterator[Batch]:
         wanted, start = [stored[column] for column in columns], 0
@@ -145,8 +145,8 @@ def _candidates(table: Table) -> list[int]:
 
 def _label(table: Table, name: str | None) -> int:
     lowered, candidates = [found.lower() for found in table.names], _candidates(table)
-    if name and name.strip().lower() in lowered:
-        return _by_name(table, [name.strip()])[0]
+    if name and tidy(name).lower() in lowered:
+        return _by_name(table, [tidy(name)])[0]
     if name in ("first", "last") and candidates:
         return candidates[0 if name == "first" else -1]
     if not table.names:

@@ -4,6 +4,7 @@ import gzip
 import io
 import struct
 import zipfile
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -38,14 +39,16 @@ def zipped(path, members):
 
 
 def written(path, members):
+    make_folder = cache(lambda folder: (path / folder).mkdir(parents=True, exist_ok=True))
     for name, content in members:
-        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        make_folder(name.rpartition("/")[0])
         (path / name).write_bytes(content)
     return path
 
 
 def pictures(x, y, prefix=""):
-    return ((f"{prefix}{label}/{row}.png", png_bytes(x[row])) for row, label in enumerate(y))
+    encode = cache(lambda content: png_bytes(np.frombuffer(content, x.dtype).reshape(x.shape[1:])))
+    return ((f"{prefix}{label}/{row}.png", encode(x[row].tobytes())) for row, label in enumerate(y))
 
 
 def npz(stem, x, y):

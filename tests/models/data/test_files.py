@@ -54,6 +54,20 @@ def test_bombs_are_refused(tmp_path, monkeypatch):
     refused(tmp_path / "data.gz", "unpacks to more than")
 
 
+def test_endless_blank_rows_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_BLANK", 100)
+    refused(saving.zipped(tmp_path / "data.zip", [("a.csv", TABLE + b",\n" * 101)]), "blank rows are over")
+
+
+def test_idx_folder_as_torchvision_leaves_it(tmp_path):
+    x, y = map(saving.idx_bytes, saving.sample())
+    kinds = {"images-idx3": x, "labels-idx1": y}
+    files = [(f"MNIST/raw/{split}-{kind}-ubyte", kinds[kind]) for split in ("train", "t10k") for kind in kinds]
+    root = saving.written(tmp_path / "set", files + [(name + ".gz", gzip.compress(data)) for name, data in files])
+    dataset, test = load(Files(path=str(root)))
+    assert (dataset.train_size, dataset.x.shape, len(test().y)) == (51, (60, 1, 5, 7), 60)
+
+
 def test_header_that_promises_too_much_is_refused(tmp_path):
     header = io.BytesIO()
     np.lib.format.write_array_header_1_0(header, {"descr": "u1", "fortran_order": False, "shape": (10**6, 10**6)})

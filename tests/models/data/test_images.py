@@ -31,6 +31,12 @@ def test_clutter_and_upper_case_change_nothing(root):
     assert loaded(root).fingerprint == expected.fingerprint
 
 
+def test_split_folders_are_never_taken_for_classes(tmp_path):
+    members = [*saving.pictures(*saving.sample(6), "train/"), *saving.pictures(*saving.sample(6), "extra/")]
+    with pytest.raises(InputError, match="extra is not one of train, validation or test"):
+        loaded(saving.zipped(tmp_path / "set.zip", members))
+
+
 def test_one_colour_image_makes_all_colour(root):
     Image.new("RGB", (7, 5), (1, 2, 3)).save(root / "train/z.png")
     dataset, test = load(Files(path=str(root)))

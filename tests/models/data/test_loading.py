@@ -116,6 +116,7 @@ def test_test_class_without_training_rows_is_refused_at_load(tmp_path):
         (["TRUE", "false", "True"], (False, True)),
         (["NA", "EU", "None"], ("EU", "NA", "None")),
         ([b"b", "é".encode(), b"a "], ("a", "b", "é")),
+        (["e\u0301", "\xe9", "a"], ("a", "\xe9")),
         (np.eye(3), (0, 1, 2)),
     ],
 )

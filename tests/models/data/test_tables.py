@@ -125,6 +125,10 @@ def test_columns_are_matched_by_name_between_files(tmp_path, table):
         read_inputs(table("size,width\n1,2\n"), dataset.schema)
 
 
+def test_header_of_numbers_is_not_predicted_on(table):
+    assert read_inputs(table("400,410\n1,2\n"), Schema((2,), (0, 1), columns=("400", "410"))).tolist() == [[1, 2]]
+
+
 def test_parquet_categories_are_labels_and_its_gaps_are_named(tmp_path, table):
     frame, path = pd.read_csv(table(CLEAN)), tmp_path / "data.parquet"
     frame.astype({"label": "category"}).to_parquet(path)
