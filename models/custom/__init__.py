@@ -37,6 +37,7 @@ class CustomModel(Model[Params]):
         self._loss_on = cache(self._move_loss)
         self._traced = lru_cache(1024)(self._trace)
         self._rates: dict[Hashable, bool] = {}
+        self._shares: dict[Hashable, bool] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The source travels, and each process runs it for itself."""
@@ -106,15 +107,15 @@ class CustomModel(Model[Params]):
         """The parameters that move a dropout rate."""
         own = self._own(params)
         floats = [name for name, value in own.items() if isinstance(value, float)]
-        others = _Own({name: value for name, value in own.items() if name not in floats})
+        kind = _kind(own, schema)
         for name in floats:
-            if (name, others, schema) not in self._rates:
+            if (name, kind) not in self._rates:
                 try:
                     low, high = (self._traced(_Own(own | {name: rate}), schema).rates for rate in PROBE_RATES)
-                    self._rates[name, others, schema] = len(low) == len(high) and low != high
+                    self._rates[name, kind] = len(low) == len(high) and low != high
                 except InputError:
-                    self._rates[name, others, schema] = False
-        return frozenset(name for name in floats if self._rates[name, others, schema])
+                    self._rates[name, kind] = False
+        return frozenset(name for name in floats if self._rates[name, kind])
 
     def _own(self, params: Params) -> dict[str, Any]:
         return {name: value for name, value in params if name not in _SETTINGS}
@@ -122,10 +123,16 @@ class CustomModel(Model[Params]):
     def _module(self, own: dict[str, Any], schema: Schema, seed: int) -> nn.Module:
         from paceline.models.custom import checks, generators
 
-        with blame(f"{self.name} failed with {own}"), generators.seeded(seed), checks.size_limit():
-            return checks.prepare(
-                self.name, self._build(schema.input_shape, schema.outputs, **copy.deepcopy(own)), schema
-            )
+        def build() -> nn.Module:
+            with generators.seeded(seed), checks.size_limit():
+                module = checks.require_module(self.name, self._build(*sizes, **copy.deepcopy(own)))
+                return checks.prepare(copy.deepcopy(module) if self._shares.get(kind) else module, schema)
+
+        sizes, kind = (schema.input_shape, schema.outputs), _kind(own, schema)
+        with blame(f"{self.name} failed with {own}"):
+            if kind not in self._shares:  # a global layer or table must not be trained, or shared between members
+                self._shares[kind] = checks.overlap(build(), build())
+            return build()
 
     def _trace(self, own: _Own, schema: Schema) -> Trace:
         from paceline.models.custom.trace import trace
@@ -142,6 +149,11 @@ class CustomModel(Model[Params]):
 
 
 _SETTINGS = frozenset(Params.model_fields)
+
+
+def _kind(own: dict[str, Any], schema: Schema) -> Hashable:
+    """Equal for networks that differ in their real-valued parameters alone."""
+    return repr([item for item in own.items() if not isinstance(item[1], float)]), schema
 
 
 class _Own:

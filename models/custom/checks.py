@@ -31,10 +31,20 @@ def size_limit() -> Iterator[None]:
         yield
 
 
-def prepare(name: str, module: object, schema: Schema) -> nn.Module:
-    """What `build` returned, on the CPU, with lazy layers filled in and a single target as a column."""
+def require_module(name: str, module: object) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise InputError(f"model: {name} must return an nn.Module, but returned {type(module).__name__}")
+    return module
+
+
+def overlap(first: nn.Module, second: nn.Module) -> bool:
+    """Whether two modules hold a weight or a buffer in common."""
+    one, other = ({t.data_ptr() for t in (*module.parameters(), *module.buffers())} for module in (first, second))
+    return bool(one & other - {0})
+
+
+def prepare(module: nn.Module, schema: Schema) -> nn.Module:
+    """What `build` returned, on the CPU, with lazy layers filled in and a single target as a column."""
     module.cpu()
     if any(isinstance(part, nn.modules.lazy.LazyModuleMixin) for part in module.modules()):
         with torch.no_grad():

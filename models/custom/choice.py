@@ -82,7 +82,8 @@ def _rehearse(kind: Kind, model: CustomModel, params: Params, schema: Schema, de
         for slot in range(2):
             trial.load(slot, params, state)
         trial.step(batch)
-        trial.predict(x)
+        if any(tensor.isnan().any() for tensor in (trial.predict(x), *trial.state(0).values())):
+            return "it gave NaN in a rehearsal, as when weights are reached other than as attributes of a module"
         if trial.capturable:
             with _no_waiting():
                 trial.step(batch)

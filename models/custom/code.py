@@ -51,10 +51,13 @@ class Code:
         """Runs the files in a package named for their hash, so that no two versions or projects meet."""
         if self.root is None:
             return importlib.import_module(self.module)
+        from paceline.models.custom.generators import seeded
+
         package = f"_paceline_{self.fingerprint[:16]}"
         if package not in sys.modules:
             sys.meta_path.insert(0, _Importer(package, dict(self.files), self.root))
-        return importlib.import_module(f"{package}.{self.module}")
+        with seeded(0):  # a random global is then the same in every process
+            return importlib.import_module(f"{package}.{self.module}")
 
     def find(self, attribute: str) -> Any:
         module = self.load()

@@ -80,6 +80,10 @@ class _OneModule(Engine):
             for tensor in saved.values()
             if first[id(tensor)] not in self._weights
         }
+        # Weights reached behind functional_call's back, say through a list, would be these: let that show.
+        for tensor in saved.values():
+            if tensor.is_floating_point():
+                tensor.data.fill_(torch.nan)
         rates, varying = model.trace(params, schema).rates, bool(model.rate_names(params, schema))
         self._rates = torch.zeros(slots, len(rates), device=device)
         self._dropping = [number for number, rate in enumerate(rates) if rate or varying]

@@ -31,7 +31,8 @@ def read_build(name: str, build: Function) -> tuple[Function, type[Params]]:
 
     def call(input_shape: tuple[int, ...], outputs: int, **own: Any) -> Any:
         values = {given[0]: input_shape, given[1]: outputs} | own
-        return build(*(values.pop(key, named[key].default) for key in positional), **values)
+        first = [values.pop(key, named[key].default) for key in positional]
+        return build(*first, **values)
 
     return call, create_model("CustomParams", __base__=Params, **fields)
 

@@ -1,6 +1,7 @@
 """Watches a module on a few made-up rows, to learn what it computes and whether that can be replayed."""
 
 import hashlib
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -48,10 +49,16 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 class _Recorder(Masked):
     def __init__(self) -> None:
-        super().__init__(lambda number, shape, rate: self.rates.append(rate))
+        super().__init__(self._note_rate)
+        self.checkpointed = False
         self.rates: list[float] = []
         self.log: list[tuple[str, list[Any]]] = []
         self.made: dict[int, Tensor] = {}
+
+    def _note_rate(self, number: int, shape: tuple[int, int], rate: float) -> None:
+        self.rates.append(rate)
+        callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+        self.checkpointed |= "torch.utils.checkpoint" in callers
 
     def _call(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.log.append((getattr(func, "__name__", ""), [self._describe(leaf) for leaf in _leaves((args, kwargs))]))
@@ -98,12 +105,13 @@ def trace(module: nn.Module, schema: Schema, loss: Callable[[Tensor, Tensor], Te
             module(x)
         drew = positions() != start
     calls = frozenset(name for name, _ in training.log + evaluation.log)
+    recomputes = bool(reruns) or training.checkpointed
     obstacles = {
         "it reads a tensor's value in Python, by .item() or an `if`": calls & HOST_READS,
         "it draws random numbers other than dropout masks": drew,
         "it applies dropout in evaluation too": any(evaluation.rates),
         f"its forward pass changes {', '.join(changed[:3])}": changed,
-        "its backward pass runs layers again": reruns,
+        "its backward pass runs layers again": recomputes,
     }
     obstacle = next((reason for reason, found in obstacles.items() if found), None)
     layout = [(name, weight.shape, weight.requires_grad) for name, weight in module.named_parameters()]
@@ -115,6 +123,6 @@ def trace(module: nn.Module, schema: Schema, loss: Callable[[Tensor, Tensor], Te
         calls,
         sum(weight.numel() for weight in module.parameters()),
         sum(tensor.numel() for tensor in training.made.values()) // ROWS,
-        bool(reruns),
+        recomputes,
         obstacle,
     )
