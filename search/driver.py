@@ -158,7 +158,8 @@ class Driver:
             result = {"winner": winner.number, "trials": len(study.trials()), "model": f"model-{winner.number}"}
             study.set("result", result | {"best": best | {"test_error": test_error}})
         with suppress(OSError):
-            (study.store / "checkpoints").clear()
+            for scratch in ("checkpoints", "shared"):
+                (study.store / scratch).clear()
 
     def _check(self) -> None:
         self._lease.check()

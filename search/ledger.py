@@ -168,6 +168,8 @@ class Ledger:
             self._saved[trial.number] = _Saved(trial_id, trial.state, entries)
             if storage.get_trial_number_from_id(trial_id) != trial.number:
                 raise StudyFailed("another program added trials while the study ran. Run it again to go on")
+            if trial.state.is_finished():
+                return
         saved = self._saved[trial.number]
         for (part, key), value in entries.items():
             if (part, key) in saved.entries and (part, key) != ("user_attrs", "outcome"):

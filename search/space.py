@@ -10,11 +10,9 @@ from pydantic import ValidationError
 
 from paceline.models.data.dataset import Schema
 from paceline.models.errors import InputError, nearest
-from paceline.models.model import Model
+from paceline.models.model import MAX_PARAMETERS, Model
 from paceline.models.params import Params
 from paceline.search.spec import Choice, Range, SpecError, StudySpec, problems
-
-MAX_PARAMETERS = 200_000_000  # of one network
 
 
 class Space:
