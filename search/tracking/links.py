@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from paceline.models.home import home
 from paceline.search.studies import Study
@@ -29,3 +30,11 @@ def save_run_ids(study: Study, run_ids: Mapping[int, str], changed: Iterable[int
     for page in {number // _PAGE for number in changed}:
         content = {number: run_ids[number] for number in range(page * _PAGE, (page + 1) * _PAGE) if number in run_ids}
         (study.store / "mlflow").put(f"{page}.json", json.dumps(content).encode())
+
+
+def note(study: Study, **changes: Any) -> None:
+    """Updates the study's `mlflow` attribute."""
+    stored = study.attrs().get("mlflow")
+    wanted = (stored or {"experiment_id": None, "run_id": None, "model": None, "caught_up": False}) | changes
+    if wanted != stored:
+        study.set("mlflow", wanted)

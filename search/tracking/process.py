@@ -1,8 +1,8 @@
 """The driver's handle on a study's mirror.
 
 The mirror has a process of its own, so that MLflow's slow import, its outages and its global state never touch the
-search. A line on its standard input asks it to finish, and the end of that input ends it. Once asked, it answers with
-lines: PROGRESS any number of times, then DONE or the reason why MLflow is behind.
+search. A line on its standard input asks it to finish by that Unix time, and the end of that input ends it. Once asked,
+it answers with lines: PROGRESS any number of times, then DONE or the reason why MLflow is behind.
 """
 
 import math
@@ -16,11 +16,11 @@ from contextlib import suppress
 
 from paceline.models.home import home
 
-PROGRESS, DONE = ".", "done"
+PROGRESS, DONE, LATE = ".", "done", "the mirror ran out of time"
 STALL = 120.0  # seconds without progress after which even an unlimited wait ends
 
 _DEFAULTS = {
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "5",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
 }
 _SETTINGS = {
@@ -28,6 +28,7 @@ _SETTINGS = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # repeating a request that may have arrived would make a second run
     "MLFLOW_ENABLE_ASYNC_LOGGING": "false",
+    "MLFLOW_UV_AUTO_DETECT": "false",  # it would copy files of the working directory into the model
     "OMP_NUM_THREADS": "1",
 }
 
@@ -46,7 +47,7 @@ class MirrorProcess:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
         try:
             return subprocess.Popen(
-                [sys.executable, "-P", "-m", "paceline.search.tracking", self._name],
+                [sys.executable, "-P", "-m", "paceline.search.tracking", self._name, str(os.getpid())],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
@@ -62,7 +63,7 @@ class MirrorProcess:
         Waits at most `timeout` seconds, or with None for as long as the mirror makes progress. Returns None, or one
         line that says why MLflow is behind.
         """
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        deadline = time.time() + (math.inf if timeout is None else timeout)
         if self._process.poll() is not None:  # something killed it on the way
             with self._process:
                 self._process = self._start()
@@ -70,13 +71,13 @@ class MirrorProcess:
             assert process.stdin and process.stdout
             try:
                 with suppress(BrokenPipeError):
-                    process.stdin.write(b"\n")
+                    process.stdin.write(f"{deadline}\n".encode())
                 answers = select.poll()
                 answers.register(process.stdout, select.POLLIN)
-                while answers.poll(1000 * max(0, min(STALL, deadline - time.monotonic()))):
+                while answers.poll(1000 * max(0, min(STALL, deadline - time.time()))):
                     answer = process.stdout.readline().decode().strip()
                     if answer != PROGRESS:
                         return None if answer == DONE else answer or "the mirror's process died"
-                return "the mirror ran out of time"
+                return LATE
             finally:
                 process.kill()

@@ -1,0 +1,25 @@
+"""The winner of a paceline study, as MLflow loads it. This file is copied into every logged model."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from mlflow.models import set_model
+from mlflow.pyfunc import PythonModel, PythonModelContext
+
+
+class Winner(PythonModel):
+    def load_context(self, context: PythonModelContext) -> None:
+        # Last on the path: the copy holds only paceline.models, and must not hide a whole installation.
+        sys.path.append(context.artifacts["library"])
+        from paceline.models.predictor import Predictor
+
+        self._predictor = Predictor.load(Path(context.artifacts["winner"]))
+
+    def predict(self, context: PythonModelContext, model_input: Any, params: dict[str, Any] | None = None) -> Any:
+        from paceline.models.data.loading import conform
+
+        return self._predictor.predict(conform(model_input, self._predictor.schema))
+
+
+set_model(Winner())

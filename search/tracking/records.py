@@ -1,0 +1,147 @@
+"""What MLflow should hold of a study and of each trial. The same truth always gives the same record."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from mlflow.entities import Metric
+
+from paceline.models import registry
+from paceline.search.spec import StudySpec
+from paceline.search.storage import redact
+from paceline.search.trials import Trial
+
+STUDY, TRIAL, STATE = "paceline.study", "paceline.trial", "paceline.state"  # tags
+STAMP, PLOTS, RESULT = "paceline.stamp", "paceline.plots", "paceline.result"  # tags that say what is written
+
+STATUS = {
+    "waiting": "SCHEDULED",
+    "queued": "SCHEDULED",
+    "running": "RUNNING",
+    "complete": "FINISHED",
+    "finished": "FINISHED",
+    "pruned": "KILLED",
+    "diverged": "KILLED",  # Optuna holds it as pruned
+    "stopped": "KILLED",
+    "failed": "FAILED",
+}
+
+
+@dataclass(frozen=True)
+class Record:
+    name: str
+    state: str
+    started: float | None
+    ended: float | None
+    stamp: str  # changes whenever the rest does. It is written last, so a run that bears it is whole
+    tags: dict[str, str]
+    params: dict[str, str]
+    metrics: list[Metric]  # MLflow keeps a metric once, however often it is sent with the same time, step and value
+    files: dict[str, Any] = field(default_factory=dict)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def milliseconds(seconds: float | None) -> int | None:
+    return None if seconds is None else round(seconds * 1000)
+
+
+def settings(spec: StudySpec) -> dict[str, Any]:
+    """The values of the parameters that a trial did not draw. A user's model is never run to find its defaults."""
+    fields = registry.find(spec.model).params.model_fields if spec.model in registry.BUILT_IN else {}
+    return {name: about.default for name, about in fields.items()} | spec.values({})
+
+
+def trial_stamp(trial: Trial, parent: str) -> str:
+    return f"{trial.state} {len(trial.params)} {trial.seed} {parent[:8]}"
+
+
+def of_trial(trial: Trial, undrawn: Mapping[str, Any], parent: str) -> Record:
+    # MLflow never lets a parameter change, and an open trial may be caught between two of its draws.
+    params = {"seed": trial.seed} if trial.seed is not None else {}
+    params |= (dict(undrawn) if trial.finished else {}) | trial.params
+    tags = {
+        TRIAL: trial.number,
+        STATE: trial.state,
+        "mlflow.parentRunId": parent,
+        "paceline.origin": trial.origin,
+        "paceline.seed": trial.seed,
+        "paceline.reason": trial.reason,
+        "paceline.feasible": trial.feasible if trial.state == "complete" else None,
+    }
+    started, ended = trial.started or 0, trial.ended or 0
+    metrics = [
+        _metric(name, value, started + (ended - started) * epoch / len(values), epoch)
+        for name, values in trial.curve.items()
+        for epoch, value in enumerate(values, 1)
+    ]
+    return Record(
+        name=f"trial-{trial.number}",
+        state=trial.state,
+        started=trial.started,
+        ended=trial.ended,
+        stamp=trial_stamp(trial, parent),
+        tags=_strings({name: value for name, value in tags.items() if value is not None}),
+        params=_strings(params),
+        metrics=metrics,
+    )
+
+
+def of_study(summary: Mapping[str, Any], beat: float) -> Record:
+    """From `summarise`. The figures are left out until the study has ended."""
+    spec, state = summary["spec"], summary["state"]
+    params = {name: value for name, value in spec.items() if name not in ("params", "budget")}
+    params |= {f"params.{name}": value for name, value in spec["params"].items()}
+    tags = {STATE: state, "paceline.reason": summary["reason"] or "", "paceline.budget": spec["budget"]}
+    tags |= {f"version.{package}": version for package, version in (summary["versions"] or {}).items()}
+    files, figures = {"spec.json": spec}, {}
+    if state not in ("queued", "running"):
+        best = summary["best"] or {}
+        test = best.get("test_error") or {}
+        files["summary.json"] = {name: value for name, value in summary.items() if name != "mlflow"}
+        tags |= {"paceline.best_trial": best.get("number", ""), "paceline.engine": summary["engine"] or ""}
+        figures = {f"trials_{name}": count for name, count in summary["counts"].items()}
+        figures |= {f"best_{name}": value for name, value in best.get("metrics", {}).items()}
+        figures |= {"test_error": test.get("mean")} | {f"test_error_{n}": test.get(n) for n in ("sd", "ensemble")}
+    trials = sum(summary["counts"].values())
+    return Record(
+        name=summary["name"],
+        state=state,
+        started=summary["created"],
+        ended=beat or summary["created"],
+        stamp=digest([tags, files]),
+        tags=_strings(tags),
+        params=_strings(params),
+        metrics=[_metric(name, value, beat, trials) for name, value in figures.items() if value is not None],
+        files=_redacted(files),
+    )
+
+
+def _metric(name: str, value: float | None, time: float, step: int) -> Metric:
+    return Metric(_key(name), math.nan if value is None else value, round(time * 1000), step)
+
+
+def _key(name: str) -> str:
+    """MLflow takes few characters in a name, and nothing that reads as a relative path."""
+    return re.sub(r"[^\w.\- ]|^\.|^$", "_", name)[:250]
+
+
+def _strings(values: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        _key(name): (json.dumps(value) if isinstance(value, dict | list) else str(value))[:5000]
+        for name, value in _redacted(dict(values)).items()
+    }
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _redacted(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_redacted(item) for item in value]
+    return redact(value) if isinstance(value, str) else value

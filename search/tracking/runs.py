@@ -1,0 +1,100 @@
+"""A study's experiment in MLflow, with one run for the study and one for each trial."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlflow import MlflowClient
+from mlflow.entities import Param, RunTag
+
+from paceline.search.tracking.client import artifact_location
+from paceline.search.tracking.records import PLOTS, STAMP, STATUS, STUDY, TRIAL, Record, milliseconds
+
+PARENT = -1  # the number under which the study's own run is kept
+PAGE = 200  # runs that a busy server can list well within the time limit of a request
+BATCH = 750  # metrics that fit one request beside the parameters and tags
+
+
+@dataclass
+class Run:
+    id: str
+    status: str
+    stamp: str | None = None
+    plots: str | None = None  # the stamp of the study that its plots show
+
+
+class Runs:
+    """An index of the runs, by trial number. After any error it must be dropped: the request may yet have arrived."""
+
+    def __init__(self, client: MlflowClient, name: str, identity: str) -> None:
+        self._client, self._identity = client, identity
+        self.experiment_id = self._find_experiment(name)
+        self.known: dict[int, Run] = {}
+        self.changed: set[int] = set()  # trials whose run was found or made, until the caller clears it
+
+    def _find_experiment(self, name: str) -> str:
+        if found := self._client.search_experiments(filter_string=f"tags.`{STUDY}` = '{self._identity}'"):
+            return found[0].experiment_id
+        # The name may belong to an earlier study, to somebody else, or to a deleted experiment, which keeps it.
+        names = itertools.chain([name, self._identity], (f"{self._identity}-{n}" for n in itertools.count(2)))
+        free = next(name for name in names if self._client.get_experiment_by_name(name) is None)
+        location = artifact_location(self._client.tracking_uri, self._identity)
+        return self._client.create_experiment(free, location, {STUDY: self._identity})
+
+    def read(self) -> Iterator[None]:
+        """Fills the index, a page at a time, and deletes any second run that a late request made for a trial."""
+        found: dict[int, dict[str, Run]] = {}
+        token = None
+        while True:
+            page = self._client.search_runs([self.experiment_id], max_results=PAGE, page_token=token)
+            for run in page:
+                if run.data.tags.get(STUDY) == self._identity:
+                    entry = Run(run.info.run_id, run.info.status, run.data.tags.get(STAMP), run.data.tags.get(PLOTS))
+                    found.setdefault(int(run.data.tags.get(TRIAL, PARENT)), {})[entry.id] = entry
+            yield
+            if not (token := page.token):
+                break
+        for number, runs in found.items():
+            self.known[number], *extra = sorted(runs.values(), key=lambda run: (run.stamp is None, run.id))
+            for entry in extra:
+                self._client.delete_run(entry.id)
+        self.changed |= self.known.keys() - {PARENT}
+
+    def holds(self, number: int, state: str, stamp: str) -> bool:
+        run = self.known.get(number)
+        return run is not None and (run.status, run.stamp) == (STATUS[state], stamp)
+
+    def set_status(self, number: int, state: str, ended: float | None) -> None:
+        run = self.known[number]
+        if run.status != STATUS[state]:
+            if STATUS[state] == "RUNNING":
+                self._client.update_run(run.id, "RUNNING")
+            else:
+                self._client.set_terminated(run.id, STATUS[state], milliseconds(ended))
+            run.status = STATUS[state]
+
+    def write(self, number: int, record: Record) -> None:
+        """Safe to repeat, and to cut short anywhere."""
+        client = self._client
+        if number not in self.known:
+            tags = record.tags | {STUDY: self._identity, "mlflow.source.name": "paceline"}
+            info = client.create_run(self.experiment_id, milliseconds(record.started), tags, record.name).info
+            self.known[number] = Run(info.run_id, info.status)
+            self.changed |= {number} - {PARENT}
+        self.set_status(number, record.state, record.ended)
+        run = self.known[number]
+        if run.stamp != record.stamp:
+            for name, content in record.files.items():
+                client.log_dict(run.id, content, name)
+            client.log_batch(run.id, record.metrics[:-BATCH])
+            params = [Param(*pair) for pair in record.params.items()]
+            client.log_batch(run.id, params=params[100:])  # a request takes a hundred
+            tag_list = [RunTag(*pair) for pair in (record.tags | {STAMP: record.stamp}).items()]
+            client.log_batch(run.id, record.metrics[-BATCH:], params[:100], tag_list)
+            run.stamp = record.stamp
+
+    def write_plots(self, page: str) -> None:
+        run = self.known[PARENT]
+        self._client.log_text(run.id, page, "plots.html")
+        self._client.set_tag(run.id, PLOTS, run.stamp)
+        run.plots = run.stamp
