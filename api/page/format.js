@@ -1,0 +1,43 @@
+const NOTHING = "–";
+
+export function value(x) {
+  if (x == null) return NOTHING;
+  if (typeof x !== "number") return String(x);
+  if (Number.isInteger(x)) return x.toLocaleString("en");
+  return Math.abs(x) < 1e-3 || Math.abs(x) >= 1e4 ? x.toExponential(2) : x.toPrecision(4);
+}
+
+/** Error rates are fractions in data and percentages on screen. A regression's error is an RMSE. */
+export function metric(study, name, x) {
+  if (x == null || !/^(val|test)_error$/.test(name) || study.task === "regression") return value(x);
+  return `${(100 * x).toFixed(2)}%`;
+}
+
+export function spread(study, name, figures) {
+  if (!figures) return NOTHING;
+  const mean = metric(study, name, figures.mean);
+  if (figures.sd == null) return mean;
+  return `${mean} ± ${mean.endsWith("%") ? metric(study, name, figures.sd) : figures.sd.toPrecision(2)}`;
+}
+
+export function duration(seconds) {
+  if (seconds == null) return NOTHING;
+  if (seconds < 10) return `${seconds.toFixed(1)} s`;
+  const s = Math.round(seconds);
+  if (s < 60) return `${s} s`;
+  if (s < 3600) return `${Math.floor(s / 60)} min ${s % 60} s`;
+  return `${Math.floor(s / 3600)} h ${Math.floor((s % 3600) / 60)} min`;
+}
+
+export const date = (unix) => new Date(1000 * unix).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+
+export const dataName = (spec) => spec.data.path ?? spec.data;
+
+export const isActive = (study) => study.state === "queued" || study.state === "running";
+
+export const ended = ({ counts }) => counts.complete + counts.pruned + counts.diverged + counts.failed;
+
+export function trialCount(study) {
+  const budget = study.spec.budget.trials;
+  return value(ended(study)) + (budget ? ` / ${value(budget)}` : "");
+}

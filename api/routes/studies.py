@@ -1,0 +1,141 @@
+"""Starting, watching, stopping, resuming and deleting studies."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Body, Request, Response
+from fastapi.responses import StreamingResponse
+
+from paceline.api import rules
+from paceline.api.problems import refusals
+from paceline.api.schemas import EXAMPLE_SPEC, Resumption, Summary
+from paceline.api.service import Name, Served, Service
+from paceline.api.snapshots import LIFE, Snapshot
+from paceline.api.table import row
+from paceline.search.spec import SpecError, parse_spec
+from paceline.search.specfile import parse_text
+from paceline.search.studies import UnknownStudy
+
+KEEP_ALIVE = 15.0  # seconds of silence after which a stream gets a comment, so that proxies leave it open
+
+router = APIRouter(prefix="/studies", tags=["studies"])
+
+_SPEC = {"schema": {"$ref": "#/components/schemas/StudySpec"}, "example": EXAMPLE_SPEC}
+_ACCEPTED: dict[str, Any] = {"status_code": 202, "response_model": Summary}
+
+
+async def _accepted(service: Service, name: str) -> Response:
+    snapshot = await service.snapshots.get(name, fresh=True)
+    return Response(snapshot.body, 202, {"Location": f"/studies/{name}"}, "application/json")
+
+
+@router.post(
+    "",
+    responses=refusals(409, 413, 422),
+    openapi_extra={
+        "requestBody": {"required": True, "content": {"application/json": _SPEC, "application/yaml": _SPEC}}
+    },
+    **_ACCEPTED,
+)
+async def start_study(request: Request, service: Served) -> Response:
+    """Validates a spec and queues its study. Repeating the request starts no second job."""
+    body, is_json = await request.body(), "json" in request.headers.get("content-type", "").lower()
+
+    def start() -> str:
+        if not isinstance(content := parse_text(body, is_json), dict):
+            raise SpecError(("spec", "must hold keys and values, such as `data: digits`"))
+        spec = parse_spec(content)
+        rules.check(spec, service.studies.store, sees_data_folder=service.sees_data_folder)
+        service.dispatcher.start(spec)
+        return spec.name
+
+    return await _accepted(service, await asyncio.to_thread(start))
+
+
+@router.get("", response_model=list[Summary])
+async def list_studies(service: Served) -> Response:
+    """Every study in the storage, however it was started, newest first."""
+    bodies = [snapshot.body for snapshot in await service.snapshots.all()]
+    return Response(b"[%b]" % b",".join(bodies), media_type="application/json")
+
+
+@router.get("/{name}", response_model=Summary, responses=refusals(404, 409, 422))
+async def read_study(name: Name, service: Served) -> Response:
+    """Its state, progress, rate, time left and best trial."""
+    return Response((await service.snapshots.get(name)).body, media_type="application/json")
+
+
+@router.delete("/{name}", status_code=204, responses=refusals(404, 409, 422))
+async def delete_study(name: Name, service: Served) -> None:
+    """Removes its trials, checkpoints and model. A study that has a driver must be stopped first."""
+    await asyncio.to_thread(service.dispatcher.delete, (await service.snapshots.get(name, fresh=True)).study)
+    service.snapshots.forget(name)
+
+
+@router.post("/{name}/stop", responses=refusals(404, 409, 422), **_ACCEPTED)
+async def stop_study(name: Name, service: Served) -> Response:
+    """Its driver checkpoints the trials in flight and ends. A study that has already ended stays as it is."""
+    await asyncio.to_thread(service.dispatcher.stop, (await service.snapshots.get(name, fresh=True)).study)
+    return await _accepted(service, name)
+
+
+@router.post("/{name}/resume", responses=refusals(400, 404, 409, 413, 422), **_ACCEPTED)
+async def resume_study(
+    name: Name,
+    service: Served,
+    resumption: Annotated[Resumption | None, Body(examples=[{"budget": {"trials": 128}}])] = None,
+) -> Response:
+    """Queues a stopped or failed study again, or a finished one with a larger budget."""
+    study = (await service.snapshots.get(name, fresh=True)).study
+    budget = resumption.budget.model_dump(exclude_unset=True) if resumption and resumption.budget else {}
+
+    def resume() -> None:
+        rules.check(study.spec, service.studies.store, sees_data_folder=service.sees_data_folder)
+        service.dispatcher.resume(study, budget)
+
+    await asyncio.to_thread(resume)
+    return await _accepted(service, name)
+
+
+@router.get(
+    "/{name}/events",
+    response_class=StreamingResponse,
+    responses={200: {"content": {"text/event-stream": {}}}} | refusals(404, 409, 422),
+)
+async def follow_study(name: Name, service: Served) -> StreamingResponse:
+    """Server-sent events.
+
+    `status` holds the summary, at once and after each change. `trial` holds each trial that ends from now on.
+    `end` holds the last summary, and closes the stream.
+    """
+    events = _events(service, await service.snapshots.get(name))
+    return StreamingResponse(events, media_type="text/event-stream", headers={"X-Accel-Buffering": "no"})
+
+
+async def _events(service: Service, snapshot: Snapshot) -> AsyncIterator[bytes]:
+    def event(kind: bytes, data: bytes) -> bytes:
+        return b"event: %b\ndata: %b\n\n" % (kind, data)
+
+    known, unfinished = len(snapshot.trials), [trial.number for trial in snapshot.trials if not trial.finished]
+    last_body, last_sent = b"", time.monotonic()
+    with suppress(UnknownStudy):
+        while not service.closing.is_set():
+            watched = [snapshot.trials[number] for number in unfinished] + snapshot.trials[known:]
+            known, unfinished = len(snapshot.trials), [trial.number for trial in watched if not trial.finished]
+            news = [event(b"trial", json.dumps(row(trial)).encode()) for trial in watched if trial.finished]
+            if snapshot.body != last_body:
+                news.append(event(b"status", snapshot.body))
+            if news or time.monotonic() - last_sent > KEEP_ALIVE:
+                yield b"".join(news) or b": waiting\n\n"
+                last_body, last_sent = snapshot.body, time.monotonic()
+            if not snapshot.active:
+                yield event(b"end", snapshot.body)
+                return
+            await asyncio.sleep(LIFE)
+            previous, snapshot = snapshot, await service.snapshots.get(snapshot.study.name)
+            if snapshot.attrs["identity"] != previous.attrs["identity"]:
+                return  # deleted, and its name used again

@@ -1,0 +1,114 @@
+"""The bodies of requests and responses, as the OpenAPI schema describes them."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from paceline.search.spec import Budget, Section
+from paceline.search.status import StudyState
+from paceline.search.trials import TrialStateName
+
+EXAMPLE_SPEC = {
+    "name": "first",
+    "model": "sresnet",
+    "data": "digits",
+    "params": {"eta": {"low": 0.01, "high": 0.5, "log": True}, "p_s": {"low": 0, "high": 1}, "depth": 8, "epochs": 8},
+    "budget": {"trials": 16},
+}
+
+
+class Open(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+
+class Problem(BaseModel):
+    field: str = Field(examples=["params.eta"])
+    cause: str = Field(examples=["a log range needs low > 0, got 0"])
+
+
+class Refusal(BaseModel):
+    detail: str = Field(examples=["params.eta: a log range needs low > 0, got 0"])
+    problems: list[Problem]
+
+
+class Resumption(Section):
+    budget: Budget | None = Field(None, description="Limits to raise. Those left out stay as they are")
+
+
+class TestError(Open):
+    mean: float | None = Field(examples=[0.0231])
+    sd: float | None = Field(examples=[0.0012])
+    seeds: int = Field(examples=[5])
+
+
+class Best(Open):
+    number: int = Field(examples=[17])
+    params: dict[str, Any] = Field(examples=[{"eta": 0.08}])
+    value: float | None = Field(examples=[0.021])
+    test_error: TestError | None = Field(description="Null until the winner has been confirmed and tested")
+
+
+class Summary(Open):
+    """What `paceline show --json` prints. Errors are fractions."""
+
+    name: str = Field(examples=["first"])
+    state: StudyState
+    reason: str | None = Field(description="Why it waits, stopped or failed")
+    phase: str | None = Field(examples=["search"])
+    progress: float = Field(description="From 0 to 1", examples=[0.4])
+    rate: float = Field(description="Trial-epochs a second", examples=[61.5])
+    time_left: float | None = Field(description="Seconds", examples=[240.0])
+    engine: str | None = Field(examples=["fused"])
+    counts: dict[str, int] = Field(examples=[{"complete": 31, "pruned": 223, "failed": 2, "running": 0}])
+    best: Best | None
+    has_model: bool
+    mlflow_url: str | None = Field(description="The study's parent run in the MLflow UI")
+    spec: dict[str, Any] = Field(examples=[EXAMPLE_SPEC])
+
+
+class TrialRow(BaseModel):
+    number: int = Field(examples=[17])
+    state: TrialStateName
+    value: float | None = Field(description="Of the first objective, at the last epoch", examples=[0.021])
+    params: dict[str, Any] = Field(description="The searched ones", examples=[{"eta": 0.08}])
+    metrics: dict[str, float | None] = Field(examples=[{"val_loss": 0.021, "val_error": 0.005}])
+    epochs: int
+    seed: int | None
+    feasible: bool = Field(description="Whether it meets the constraints")
+    origin: str = Field(examples=["sampler"])
+    reason: str | None = Field(description="Why it failed")
+    started: float | None = Field(description="Unix time")
+    ended: float | None
+
+
+class TrialDetail(TrialRow):
+    curve: dict[str, list[float | None]] = Field(description="By metric, from epoch 1, once the trial has ended")
+    mlflow_url: str | None = Field(description="Its run in the MLflow UI")
+
+
+class TrialPage(BaseModel):
+    total: int = Field(description="Trials that match, on all pages")
+    offset: int
+    trials: list[TrialRow]
+
+
+class Upload(BaseModel):
+    id: str = Field(examples=["3f9a1c0b7d2e4f6a8b5c9d0e"])
+    path: str = Field(description="What a spec gives as `data.path`", examples=["upload:3f9a1c0b7d2e4f6a8b5c9d0e"])
+    name: str = Field(examples=["iris.csv"])
+    bytes: int
+
+
+class InstalledModel(BaseModel):
+    name: str = Field(examples=["sresnet"])
+    params: dict[str, Any] = Field(description="The JSON schema of each parameter, with its default")
+    metrics: list[str] = Field(examples=[["val_loss", "val_error"]])
+    error: str | None = Field(None, description="Why it cannot be loaded")
+
+
+class Links(BaseModel):
+    mlflow: str | None = Field(examples=["http://127.0.0.1:5000"])
+
+
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"

@@ -1,0 +1,120 @@
+"""`paceline serve`: the API and its page, with a local Ray head and MLflow UI unless others are configured."""
+
+import gc
+import os
+import shlex
+import signal
+import socket
+import sys
+import threading
+from types import FrameType
+
+import psutil
+import uvicorn
+
+from paceline.api.app import create_app
+from paceline.api.background import keep_dispatching, keep_mirroring
+from paceline.api.embedded.resident import StartError, kill
+from paceline.api.embedded.stack import Stack, running_stack
+from paceline.api.guard import service_token, token_file
+from paceline.api.ray_jobs import ClusterError
+from paceline.api.service import Service
+from paceline.models.errors import InputError
+from paceline.search.storage import redact
+from paceline.search.studies import Studies
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: Service, stack: Stack, token: str) -> None:
+        app = create_app(service, token)
+        super().__init__(uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=5))
+        self._closing, self._head = service.closing, stack.head
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Uvicorn's own would raise the signal again, before the studies have stopped."""
+        self.should_exit = True
+
+    async def on_tick(self, counter: int) -> bool:
+        if await super().on_tick(counter) or (counter % 10 == 0 and self._head and not self._head.alive):
+            self._closing.set()  # ends the event streams, which would hold up the shutdown
+        return self._closing.is_set()
+
+
+def serve(host: str, port: int) -> int:
+    """Runs until SIGINT or SIGTERM, and returns the exit status. Raises `InputError` for a bad setting."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a start that is cut short cleans up too
+    try:
+        with _listen(host, port) as listener:
+            token, studies = service_token(), Studies()
+            with running_stack() as stack:
+                return _run(listener, host, token, studies, stack)
+    except KeyboardInterrupt:
+        return 0
+    except StartError as error:
+        print(f"paceline: {error}", file=sys.stderr)
+        return 1
+    finally:
+        kill(psutil.Process().children(recursive=True))  # a mirror that was catching up
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        raise InputError(
+            f"cannot listen on {host} port {port}: {error}; choose another with --host or --port"
+        ) from None
+    # asyncio sets this only on sockets of its own making. Without it a response's body waits 40 ms for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _run(listener: socket.socket, host: str, token: str, studies: Studies, stack: Stack) -> int:
+    service = Service(studies, stack.jobs, stack.mlflow_url, sees_data_folder=stack.head is not None)
+    server = _Server(service, stack, token)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, server.handle_exit)
+    dispatching = threading.Thread(target=keep_dispatching, args=[service], daemon=True)
+    dispatching.start()
+    threading.Thread(target=keep_mirroring, args=[service], daemon=True).start()
+    gc.freeze()  # a full collection would otherwise walk every stored trial while requests wait
+    sys.setswitchinterval(0.0005)  # likewise a thread that draws a plot
+    print(_banner(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}", stack), flush=True)
+    server.run([listener])
+
+    service.closing.set()
+    service.dispatcher.changed.set()
+    dispatching.join()
+    if not stack.head:
+        return 0
+    if not stack.head.alive:
+        print(f"paceline: the local Ray head died; see {stack.head.log}", file=sys.stderr)
+        return 1
+    print("Stopping running studies and the local Ray head", file=sys.stderr, flush=True)
+    try:
+        service.dispatcher.drain()
+    except ClusterError as error:
+        print(f"paceline: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _banner(url: str, stack: Stack) -> str:
+    """Says where the tokens are, never what they are: this may end up in a log."""
+    given = bool(os.environ.get("PACELINE_TOKEN", "").strip())
+    token = "$PACELINE_TOKEN" if given else f"$(cat {shlex.quote(str(token_file()))})"
+    lines = [
+        f"API and page   {url}",
+        f"Ray            {redact(stack.jobs.address)}",
+        f"MLflow         {redact(stack.mlflow_url or 'no UI; give its address in PACELINE_MLFLOW_URL')}",
+        f"Token          {'in PACELINE_TOKEN' if given else token_file()}",
+        "",
+        "Start a study:",
+        f'  curl {url}/studies -H "Authorization: Bearer {token}" --data-binary '
+        "'{name: first, data: digits, params: {eta: {low: 0.01, high: 0.5, log: true}, depth: 8, epochs: 8}, "
+        "budget: {trials: 16}}'",
+    ]
+    if stack.head_token:
+        ray = f"RAY_AUTH_TOKEN_PATH={shlex.quote(str(stack.head_token))} ray job submit --address {stack.jobs.address}"
+        lines += ["Or:", f"  {ray} -- paceline run digits"]
+    return "\n".join(lines)

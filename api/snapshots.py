@@ -1,0 +1,102 @@
+"""What the routes read: each study as it was at most half a second ago. All of it can be made again from storage."""
+
+import asyncio
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any
+
+from paceline.api.recent import Recent
+from paceline.api.table import ordered
+from paceline.models.errors import InputError
+from paceline.search import plots
+from paceline.search.spec import NAME
+from paceline.search.storage import redact
+from paceline.search.studies import Studies, Study, UnknownStudy
+from paceline.search.summary import summarise
+from paceline.search.trials import Trial
+
+LIFE = 0.5  # seconds
+PLOT_SHARE = 0.05  # of a core, at most, goes into redrawing one plot of a running study
+
+
+class Snapshot:
+    def __init__(self, study: Study, mlflow_url: str | None) -> None:
+        self.study, self._mlflow_url = study, mlflow_url
+        while True:  # so that a study which ends between these reads is not shown as ended without its last trials
+            self.attrs, state = study.attrs(), study.status().state
+            self.trials = study.trials()
+            self.summary = summarise(study, self.trials)
+            if self.summary["state"] == state:
+                break
+        self.active = state in ("queued", "running")
+        self.summary["reason"] = self.summary["reason"] and redact(self.summary["reason"])
+        self.summary["mlflow_url"] = self.run_url((self.attrs.get("mlflow") or {}).get("run_id"))
+        self.body = json.dumps(self.summary).encode()
+        self.select = lru_cache(16)(partial(_select, self.trials))
+
+    def run_url(self, run_id: str | None) -> str | None:
+        mirror: Mapping[str, Any] = self.attrs.get("mlflow") or {}
+        if not (self._mlflow_url and run_id and mirror.get("experiment_id")):
+            return None
+        return f"{self._mlflow_url}/#/experiments/{mirror['experiment_id']}/runs/{run_id}"
+
+
+def _select(trials: list[Trial], sort: str, state: str | None) -> list[Trial]:
+    return ordered([trial for trial in trials if trial.state == state] if state else trials, sort)
+
+
+class Snapshots:
+    def __init__(self, studies: Studies, mlflow_url: str | None) -> None:
+        self._studies, self._mlflow_url = studies, mlflow_url
+        self._recent: dict[str, Recent[Snapshot]] = {}
+        self._plots: dict[str, dict[str, Recent[tuple[Any, bytes]]]] = {}
+
+    async def get(self, name: str, *, fresh: bool = False) -> Snapshot:
+        if name not in self._recent:
+            if not re.fullmatch(NAME, name):
+                raise UnknownStudy(f"no study is named {name!r:.80}")
+            self._recent[name] = Recent(partial(self._take, name), lambda _: LIFE)
+        try:
+            return await self._recent[name].get(fresh=fresh)
+        except UnknownStudy:
+            self.forget(name)
+            raise
+
+    async def all(self) -> list[Snapshot]:
+        """Newest first."""
+        found = []
+        for study in reversed(await asyncio.to_thread(self._studies.all)):
+            with suppress(InputError):  # deleted meanwhile, or of a newer format
+                found.append(await self.get(study.name))
+        return found
+
+    async def plot(self, name: str, kind: str) -> bytes:
+        """A plotly figure as JSON, or null while there is nothing to draw."""
+        snapshot, drawn = await self.get(name), self._plots.setdefault(name, {})
+        if kind not in drawn:
+            drawn[kind] = Recent(partial(self._draw, name, kind), lambda cost: cost / PLOT_SHARE)
+        return (await drawn[kind].get(fresh=not snapshot.active))[1]
+
+    def forget(self, name: str) -> None:
+        self._recent.pop(name, None)
+        self._plots.pop(name, None)
+
+    def _take(self, name: str, last: Snapshot | None) -> Snapshot:
+        study = self._studies.get(name)
+        # Trials change only under a driver, which also changes the attributes.
+        if last and not last.active and last.attrs == study.attrs():
+            return last
+        return Snapshot(study, self._mlflow_url)
+
+    def _draw(self, name: str, kind: str, last: tuple[Any, bytes] | None) -> tuple[Any, bytes]:
+        study = self._studies.get(name)
+        attrs, trials = study.attrs(), study.trials()
+        steps = sum(trial.finished + len(trial.rungs) for trial in trials)
+        shown = attrs["identity"], attrs.get("result"), len(trials), steps
+        if last and last[0] == shown:
+            return last
+        figure = plots.figure(study, kind)
+        return shown, figure.to_json().encode() if figure is not None else b"null"
