@@ -88,8 +88,10 @@ class CustomModel(Model[Params]):
             return module(x)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        if self._loss is None:
+        if self._loss is None and targets.is_floating_point():
             return super().loss(outputs, targets)
+        if self._loss is None:  # under vmap, torch's cross-entropy is a slow decomposition in Python
+            return -outputs.log_softmax(-1).gather(-1, targets[:, None]).mean()
         # Some losses raise on NaN, which would end the whole cohort. The second term still shows the divergence.
         return self._loss_on(outputs.device)(outputs.nan_to_num(), targets) + (0 * outputs.detach()).sum()
 

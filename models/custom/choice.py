@@ -61,7 +61,8 @@ def engine(model: CustomModel, params: Params, schema: Schema, count: int, devic
         kinds.append(Streams)
     if device.type == "cpu" and "conv2d" in trace.calls and not trace.recomputes and "as_strided" not in trace.calls:
         kinds.append(ChannelsLastMembers)
-    reason, chosen = trace.obstacle, Members
+    reason = trace.obstacle
+    chosen: Kind = Members
     for kind in kinds:
         if (failure := _rehearse(kind, model, params, schema, device)) is None:
             chosen = kind

@@ -101,7 +101,7 @@ class Masked(TorchFunctionMode):
     def _conv2d(self, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         self._convolved = True
         if self._channels_last:
-            weight = weight.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            weight = weight.to(memory_format=torch.channels_last)
         return self._call(torch.conv2d, input, weight, *args, **kwargs)
 
     def _view(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

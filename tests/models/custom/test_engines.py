@@ -137,7 +137,7 @@ def test_lock_step_equals_alone_through_a_refill_and_beside_nan(monkeypatch, nam
     for slot in range(3):
         # The keys' bias has no gradient but rounding error, which AdamW scales up to full steps.
         module = assert_as_alone(cohort, slot, ("in_proj_bias",) if optimizer == "adamw" else ())
-        loss = model.loss(module(cohort.subset(slot).inputs.apply(data.x[48:])), data.y[48:])
+        loss = torch.nn.functional.cross_entropy(module(cohort.subset(slot).inputs.apply(data.x[48:])), data.y[48:])
         assert metrics[slot]["val_loss"] == pytest.approx(loss.item(), rel=1e-4)
 
 
