@@ -73,7 +73,7 @@ _MNIST = _sresnet_claims(
 _DBN = (
     Claim("Back-propagation", 0.0168, {"fine_tuning": "backprop", "eta": 0.2, "epochs": 10}),
     Claim("Dropout", 0.0157, {"fine_tuning": "dropout", "eta": 0.2, "epochs": 20}),
-    Claim("No-Prop", 0.0959, {"fine_tuning": "noprop", "hidden2": 2000, "eta": 0.2, "epochs": 4}),
+    Claim("No-Prop", 0.0959, {"fine_tuning": "noprop", "hidden2": 2000, "eta": 0.5, "epochs": 4}),
 )
 PAPERS = {
     "usps": Paper("Maxout S-ResNet on USPS (Oyedotun et al., table 1)", "sresnet", "usps", _USPS),
