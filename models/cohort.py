@@ -1,5 +1,6 @@
 """K members trained in lock-step, an epoch at a time. Between epochs any slot can be emptied or refilled."""
 
+import gc
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -162,6 +163,7 @@ class Cohort:
 
 def run_and_capture(step: Callable[[], None]) -> torch.cuda.CUDAGraph:
     """Takes one real step, which compiles the kernels and warms up the libraries, then records the next."""
+    gc.collect()  # an old graph that was collected during the capture would void it
     torch.cuda.empty_cache()  # the new stream cannot reuse what other streams, or a dropped graph, have freed
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())

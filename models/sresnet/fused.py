@@ -39,7 +39,7 @@ class FusedEngine(Engine):
         values, grads = self._stack.views(self._stack.values), self._stack.views(self._stack.grads)
         self._head_weights, self._head_grads = [values[name] for name in HEAD], [grads[name] for name in HEAD]
         self._head_running = torch.zeros(2, slots, params.pieces * params.dense, device=device)
-        self._p_h = torch.ones(slots, 1, 1, device=device)
+        self._p_h = torch.ones(slots, device=device)
         self._batches = torch.zeros(slots, dtype=torch.int64, device=device)
         self._numbers = torch.arange(params.depth, dtype=torch.int32, device=device)[:, None]
         self._norms = [f"layers.{number}.norm." for number in range(params.depth - 1)]
@@ -68,10 +68,10 @@ class FusedEngine(Engine):
         return state
 
     def step(self, batch: Batch) -> Tensor:
-        samples = masks.sample_keys(masks.derive(batch.key, self._numbers), batch.x.shape[1])  # [depth, K, B]
-        features = self._trunk.forward(batch.x, samples[:-1]).requires_grad_()
+        keys = masks.derive(batch.key, self._numbers)  # [depth, K]
+        features = self._trunk.forward(batch.x, keys[:-1]).requires_grad_()
         weights = [weight.detach().requires_grad_() for weight in self._head_weights]
-        mask = masks.kept(samples[-1], self._params.dense, masks.threshold(self._p_h)).div_(self._p_h)
+        mask = masks.keep_mask(keys[-1], (batch.x.shape[1], self._params.dense), self._p_h) / self._p_h[:, None, None]
         losses = self._losses(self._head(features, weights, mask), batch.y)
         grad_features, *grads = torch.autograd.grad(losses.sum(), [features, *weights])
         for stacked, grad in zip(self._head_grads, grads, strict=True):

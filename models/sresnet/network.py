@@ -46,13 +46,13 @@ def _initialise(weight: Tensor, generator: torch.Generator | None = None) -> Ten
 class Layer(nn.Module):
     """A convolution or a dense map, batch norm, then maxout or a rectifier."""
 
-    def __init__(self, linear: nn.Conv2d | nn.Linear, norm: nn.Module, maxout: bool) -> None:
+    def __init__(self, linear: nn.Conv2d | nn.Linear, norm: nn.Module, pieces: int) -> None:
         super().__init__()
-        self.linear, self.norm, self.maxout = linear, norm, maxout
+        self.linear, self.norm, self.pieces = linear, norm, pieces
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         z = self.norm(self.linear(x))
-        if not self.maxout:
+        if self.pieces == 1:
             return z.relu_() if mask is None else z.relu_() * mask
         return _Maxout.apply(z, mask) if self.training else torch.maximum(*z.chunk(2, 1))
 
@@ -67,13 +67,14 @@ class SResNet(nn.Module):
         super().__init__()
         self.p_s, self.p_h, self.groups, self.width = params.p_s, params.p_h, params.groups, params.width
         self._below_p_s, self._below_p_h = masks.threshold(torch.tensor([params.p_s, params.p_h], device="cpu"))
-        maxout, size = params.activation == "maxout", params.filter_size
-        maps, units = params.pieces * params.width, params.pieces * params.dense
+        maps, units, size = params.pieces * params.width, params.pieces * params.dense, params.filter_size
         self.layers = nn.ModuleList(
-            Layer(nn.Conv2d(inputs, maps, size, padding=size // 2, bias=False), nn.BatchNorm2d(maps), maxout)
+            Layer(nn.Conv2d(inputs, maps, size, padding=size // 2, bias=False), nn.BatchNorm2d(maps), params.pieces)
             for inputs in [schema.input_shape[0], *[params.width] * (params.depth - 2)]
         )
-        self.dense = Layer(nn.Linear(params.feature_count(schema), units, bias=False), nn.BatchNorm1d(units), maxout)
+        self.dense = Layer(
+            nn.Linear(params.feature_count(schema), units, bias=False), nn.BatchNorm1d(units), params.pieces
+        )
         self.output = nn.Linear(params.dense, schema.outputs)
         for weight in self.parameters():
             if weight.dim() > 1:

@@ -58,7 +58,7 @@ class Trunk:
         return maps.unflatten(-1, (self._params.pieces, self._padded))[..., : self._params.width]
 
     def _pair(self, flat: Tensor, filters: Tensor, affine: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Views of one shape into a buffer of the stack and into its padded copy: the stem, all other filters, norms."""
+        """Matching views of a buffer of the stack and of its padded copy: the stem, all other filters, the norms."""
         views, layers, pieces = self._stack.views(flat), len(filters), (self._params.pieces, -1)
 
         def across(first: str, second: str, count: int) -> Tensor:
@@ -80,19 +80,19 @@ class Trunk:
         self._keep[slot] = torch.tensor([masks.threshold(torch.tensor(params.p_h)).item(), 1 / params.p_h])
         self._running[:, slot] = 0  # a member that diverged leaves NaN in the padding too
 
-    def forward(self, x: Tensor, samples: Tensor | None = None) -> Tensor:
-        """Features [K, B, features] of [K, B, C, H, W]. Given the `sample_keys` [layers, K, B], it is a training pass."""
+    def forward(self, x: Tensor, keys: Tensor | None = None) -> Tensor:
+        """Features [K, B, features] of [K, B, C, H, W]. Given the masks' keys [layers, K], it is a training pass."""
         for stacked, padded in self._weights:
             padded.copy_(stacked)
-        if samples is None:
+        if keys is None:
             mean, variance = self._running.unbind(2)
             torch.stack([mean, torch.addcmul(variance, mean, mean)], 2, out=self._moments)
             gates = self._p_s.repeat(1, x.shape[1]).expand(sum(self._params.groups), -1, -1)
         else:
             self._moments.zero_()
-            gates = masks.kept(samples[2::2], 1, masks.threshold(self._p_s)[..., None])[..., 0].contiguous()
+            gates = masks.keep_mask(keys[2::2], (x.shape[1],), self._p_s[:, 0]).contiguous()
 
-        training, images = samples is not None, x.movedim(2, -1).contiguous()
+        training, images = keys is not None, x.movedim(2, -1).contiguous()
         h = self._layer(
             0, functional.pad(images.to(self._dtype), (0, self._padded - self._colours)).contiguous(), training
         )
@@ -105,7 +105,7 @@ class Trunk:
                 x = functional.max_pool2d(x.flatten(0, 1), 2).unflatten(0, x.shape[:2])
                 images = x.movedim(2, -1).contiguous()
             for _ in range(blocks):
-                dropout = None if samples is None else Dropout(samples[number], self._keep)
+                dropout = None if keys is None else Dropout(keys[number], self._keep)
                 inner = self._layer(number, h, training, dropout)
                 h = self._layer(number + 1, inner, training, shortcuts=Shortcuts(h, images, gates[number // 2]))
                 number += 2

@@ -20,7 +20,7 @@ class Norm(NamedTuple):
 
 
 class Dropout(NamedTuple):
-    samples: Tensor  # [K, B], from masks.sample_keys
+    key: Tensor  # [K], the layer's
     keep: Tensor  # [K, 2]: masks.threshold(p_h), 1 / p_h
 
 
@@ -38,19 +38,27 @@ def _channels(moments, affine, c, MAPS: tl.constexpr):  # type: ignore[no-untype
 
 
 @triton.jit
-def _dropout(samples, keep, pixel, c, pixels, AREA: tl.constexpr, WIDTH: tl.constexpr):  # type: ignore[no-untyped-def]
-    """The scaled mask, with the bits of `masks.kept`. Elements are numbered as if there were no padding."""
-    bits = (((pixel % AREA) * WIDTH + 1)[:, None] + c[None, :]).to(tl.uint32) * SPREAD
+def _scramble(bits):  # type: ignore[no-untyped-def]
     bits = (bits ^ (bits >> 15)) * FIRST
-    bits = (bits ^ (bits >> 13)) * SECOND
-    key = tl.load(samples + pixel // AREA, mask=pixel < pixels, other=0)
-    draw = key[:, None] * (bits | 1).to(tl.int32)
-    return tl.where(draw.to(tl.float32) < tl.load(keep), tl.load(keep + 1), 0.0)
+    return (bits ^ (bits >> 13)) * SECOND
 
 
 @triton.jit
+def _multiplier(index):  # type: ignore[no-untyped-def]
+    return _scramble((index + 1).to(tl.uint32) * SPREAD) | 1
+
+
+@triton.jit
+def _dropout(key, keep, pixel, c, AREA: tl.constexpr, WIDTH: tl.constexpr):  # type: ignore[no-untyped-def]
+    """The scaled mask, with the bits of `masks.keep_mask`. Elements are numbered as if there were no padding."""
+    sample = _scramble(_multiplier(pixel // AREA) ^ tl.load(key).to(tl.uint32))
+    draw = sample[:, None] * _multiplier((pixel % AREA * WIDTH)[:, None] + c[None, :])
+    return tl.where(draw.to(tl.int32).to(tl.float32) < tl.load(keep), tl.load(keep + 1), 0.0)
+
+
+@triton.jit(do_not_specialize_on_alignment=["key"])
 def _activate(  # type: ignore[no-untyped-def]
-    live, z, out, moments, affine, samples, keep, identity, images, gates, pixels,
+    live, z, out, moments, affine, key, keep, identity, images, gates, pixels,
     AREA: tl.constexpr, WIDTH: tl.constexpr, C: tl.constexpr, PIECES: tl.constexpr, COLOURS: tl.constexpr,
     TILE: tl.constexpr,
 ):  # fmt: skip
@@ -70,8 +78,8 @@ def _activate(  # type: ignore[no-untyped-def]
         mean, inverse_sd, gamma, beta = _channels(moments, affine, C + c, MAPS)
         rival = (tl.load(piece + C, mask=valid, other=0.0).to(tl.float32) - mean) * inverse_sd * gamma + beta
     y = tl.maximum(y, rival, propagate_nan=tl.PropagateNan.ALL)  # equation 3
-    if samples is not None:
-        y *= _dropout(samples + slot * (pixels // AREA), keep + slot * 2, pixel, c, pixels, AREA, WIDTH)
+    if key is not None:
+        y *= _dropout(key + slot, keep + slot * 2, pixel, c, AREA, WIDTH)
     if identity is not None:  # equation 2
         images += slot * pixels * COLOURS
         gate = tl.load(gates + slot * (pixels // AREA) + pixel // AREA, mask=pixel < pixels, other=0.0)
@@ -88,9 +96,9 @@ def _through_norm(grad, normal, sums, c, pixels, MAPS: tl.constexpr):  # type: i
     return grad - (tl.load(sums + MAPS + c) / pixels)[None, :] - normal * (tl.load(sums + c) / pixels)[None, :]
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["key"])
 def _activate_backward(  # type: ignore[no-untyped-def]
-    live, z, grad_out, sums, moments, affine, samples, keep, pixels,
+    live, z, grad_out, sums, moments, affine, key, keep, pixels,
     AREA: tl.constexpr, WIDTH: tl.constexpr, C: tl.constexpr, PIECES: tl.constexpr, SUM: tl.constexpr,
     TILES: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
@@ -114,8 +122,8 @@ def _activate_backward(  # type: ignore[no-untyped-def]
         pixel = (tl.program_id(0) * TILES + tile) * TILE + tl.arange(0, TILE)
         valid, piece = (pixel < pixels)[:, None], z + (pixel[:, None] * MAPS + c[None, :])
         grad = tl.load(grad_out + pixel[:, None] * C + c[None, :], mask=valid, other=0.0).to(tl.float32)
-        if samples is not None:
-            grad *= _dropout(samples + slot * (pixels // AREA), keep + slot * 2, pixel, c, pixels, AREA, WIDTH)
+        if key is not None:
+            grad *= _dropout(key + slot, keep + slot * 2, pixel, c, AREA, WIDTH)
         normal0 = (tl.load(piece, mask=valid, other=0.0).to(tl.float32) - mean0) * inverse_sd0
         if PIECES == 2:
             normal1 = (tl.load(piece + C, mask=valid, other=0.0).to(tl.float32) - mean1) * inverse_sd1

@@ -7,6 +7,7 @@ from torch import Tensor
 
 PIXELS = 128  # in a tile
 FILTER_ROWS, CHUNK = 64, 2048  # a program sums this many rows of a filter's gradient over this many pixels
+PRECISION = tl.constexpr("tf32x3")  # for float32 maps, which the default would round to 10 bits
 
 
 @triton.jit
@@ -32,7 +33,7 @@ def _convolve(  # type: ignore[no-untyped-def]
             matrix = tl.load(filters + (SIZE * SIZE - 1 - tap) * CI * CO + co[None, :] * CI + ci[:, None])
         else:
             matrix = tl.load(filters + tap * CI * CO + ci[:, None] * CO + co[None, :])
-        total = tl.dot(patch, matrix, total, input_precision="ieee")
+        total = tl.dot(patch, matrix, total, input_precision=PRECISION)
     at = pixel[:, None] * CO + co[None, :]
     if add is not None:
         total += tl.load(add + slot * pixels * CO + at, mask=valid[:, None], other=0.0)
@@ -65,7 +66,7 @@ def _filter_gradient(  # type: ignore[no-untyped-def]
         inside = valid & exists[None, :] & (row >= 0) & (row < H) & (column >= 0) & (column < W)
         patch = tl.load(x + pixel[:, None] * CI + ((down * W + right) * CI + ci)[None, :], mask=inside, other=0.0)
         grad = tl.load(grad_z + pixel[:, None] * CO + co[None, :], mask=valid, other=0.0)
-        total = tl.dot(tl.trans(patch), grad, total, input_precision="ieee")
+        total = tl.dot(tl.trans(patch), grad, total, input_precision=PRECISION)
     tl.atomic_add(out + rows[:, None] * CO + co[None, :], total, mask=exists[:, None], sem="relaxed")
 
 
