@@ -31,7 +31,9 @@ class Problem:
     def of(cls, spec: StudySpec, folder: Path) -> "Problem":
         """A relative path is looked for in `folder`, then in the working directory."""
         code = spec.model.rpartition(":")[0]
-        space = Space(spec, registry.find(spec.model, folder if code and (folder / code).exists() else None))
+        top = code.partition(".")[0]  # of package.module
+        beside = any((folder / name).exists() for name in (code, top, f"{top}.py"))
+        space = Space(spec, registry.find(spec.model, folder if beside else None))
         dataset, read_test = _load(spec, folder)
         space.check_data(dataset.schema)
         if len(dataset.y) < 2 * spec.folds:
