@@ -1,6 +1,7 @@
 """Trains a paper's own models, and sets its table beside ours."""
 
 import hashlib
+import math
 import statistics
 import sys
 import time
@@ -10,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from safetensors.torch import load, save
 
 from paceline.models import heads, registry
 from paceline.models.cohort import Cohort, Member, diverged
@@ -21,8 +21,9 @@ from paceline.models.errors import InputError, nearest
 from paceline.models.home import home
 from paceline.models.model import Model
 from paceline.models.params import MAX_EPOCHS
-from paceline.models.predictor import Predictor, join, separate
+from paceline.models.predictor import Predictor
 from paceline.models.subsets import DeviceData, Rows
+from paceline.search import checkpoints
 from paceline.search.store import Store
 
 CHECKPOINT_SECONDS = 30
@@ -137,17 +138,18 @@ def reproduce(paper: str, seeds: int | None = None, epochs: int | None = None) -
     networks = defaultdict(list)
     for claim in table.claims:
         networks[model.params(**claim.settings | ({"epochs": epochs} if epochs else {}))].append(claim)
-    predictors = []
+    predictors: list[tuple[Claim, Predictor]] = []
     for params, claims in networks.items():
         members = [Member(params, seed, rows) for seed in range(seeds)]
+        print(f"{claims[0].name}: preparing", file=sys.stderr)  # pre-training can take minutes
         predictors += zip(claims, _predictors(claims, model, members, data, store), strict=True)
 
     test, results = read_test(), []
     for claim, predictor in predictors:
         report = predictor.evaluate(test)
-        figures = (report[name] for name in ("mean", "sd", "seeds", "diverged"))
-        schedule = predictor.params.epochs, claim.settings["epochs"]
-        results.append(Row(claim.name, claim.error, *figures, *schedule, predictor.head))
+        figures = {name: report[name] for name in ("mean", "sd", "seeds", "diverged")}
+        schedule = {"epochs": predictor.params.epochs, "full_epochs": claim.settings["epochs"]}
+        results.append(Row(claim.name, claim.error, **figures, **schedule, head=predictor.head))
     store.clear()
     threads = torch.get_num_threads()
     hardware = torch.cuda.get_device_name() if gpu else f"CPU, {threads} thread{'s' * (threads > 1)}"
@@ -186,20 +188,18 @@ def _predictors(
 def _train(label: str, model: Model[Any], members: list[Member], data: DeviceData, store: Store) -> Cohort:
     """Those members at their last epoch, going on from their checkpoint if there is one."""
     name, epochs = hashlib.sha256(repr(members).encode()).hexdigest()[:16], members[0].params.epochs
-    saved = load(content) if (content := store.get(name)) else {}
-    done, states = int(saved.pop("epoch", 0)), separate(saved)
-    cohort = Cohort(model, members[0], data, len(members))
+    states, curve = checkpoints.unpack(store.get(name))
+    cohort, done = Cohort(model, members[0], data, len(members)), len(curve)
     for slot, member in enumerate(members):
         cohort.add(member, states[slot] if done else None, done)
     saved_at = time.monotonic()
     for epoch in range(done + 1, epochs + 1):
         losses = [metrics["train_loss"] for metrics in cohort.train_epoch().values() if not diverged(metrics)]
+        curve.append({"train_loss": (loss := statistics.fmean(losses or [math.nan]))})
         due = epoch == epochs or time.monotonic() - saved_at >= CHECKPOINT_SECONDS
         if due:
-            states = [cohort.engine.state(slot) for slot in cohort.members]
-            store.put(name, save(join(states) | {"epoch": torch.tensor(epoch)}))
+            store.put(name, checkpoints.pack([cohort.engine.state(slot) for slot in cohort.members], curve))
             saved_at = time.monotonic()
         if due or epoch == done + 1:
-            status = f"training loss {statistics.fmean(losses):.4f}" if losses else "diverged"
-            print(f"{label}, from seed {members[0].seed}: epoch {epoch} of {epochs}, {status}", file=sys.stderr)
+            print(f"{label}, from seed {members[0].seed}: epoch {epoch} of {epochs}, loss {loss:.4f}", file=sys.stderr)
     return cohort
