@@ -6,7 +6,7 @@ import numpy as np
 from optuna import samplers
 from optuna.trial import FrozenTrial, TrialState
 
-BEST, RECENT = 48, 208
+BEST, RECENT, RUNNING = 48, 112, 48
 # These learn from any subset of the trials. Others, such as a grid or a population, need them all.
 FORGETFUL = (samplers.TPESampler, samplers.GPSampler, samplers.CmaEsSampler, samplers.QMCSampler)
 
@@ -19,7 +19,7 @@ class History:
     """
 
     def __init__(self, sampler: samplers.BaseSampler, signs: list[int]) -> None:
-        self._bounded, self._knows_pruned = isinstance(sampler, FORGETFUL), isinstance(sampler, samplers.TPESampler)
+        self._bounded, self._is_tpe = isinstance(sampler, FORGETFUL), isinstance(sampler, samplers.TPESampler)
         self._signs = np.array(signs)
         self._worst = np.full(len(signs), -np.inf)
         self._ended: list[FrozenTrial] = []
@@ -37,12 +37,14 @@ class History:
             trial = copy.copy(trial)
             if diverged:
                 trial.intermediate_values, trial.values = {}, None  # however late it was, rank it last
-            if not self._knows_pruned and np.isfinite(self._worst).all():
+            if not self._is_tpe and np.isfinite(self._worst).all():
                 trial.state, trial.values = TrialState.COMPLETE, trial.values or (self._worst * self._signs).tolist()
         self._ended.append(trial)
         if self._bounded:
             del self._ended[:-RECENT]
 
     def shown(self, unfinished: list[FrozenTrial]) -> list[FrozenTrial]:
+        if self._is_tpe:  # its cost grows with the running trials too, and a cluster runs hundreds
+            unfinished = unfinished[-RUNNING:]
         trials = {trial.number: trial for trial in (*self._best, *self._ended, *unfinished)}
         return [trials[number] for number in sorted(trials)]

@@ -5,7 +5,8 @@ it can, a new trial in one: against a database, a plain `study.ask()` costs a ro
 """
 
 import copy
-from collections.abc import Callable, Container, Iterator
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -17,12 +18,12 @@ from optuna.storages import InMemoryStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from paceline.search.history import History
-from paceline.search.messages import StudyFailed
 from paceline.search.space import Space
 from paceline.search.storage import sync
 from paceline.search.studies import Study
+from paceline.search.writing import Change, Entries, entries, write
 
-RIVALS = 512  # a trial is pruned against this many of the latest
+RIVALS = 256  # a trial is pruned against this many of the latest that reached its rung
 
 
 class _Memory(InMemoryStorage):
@@ -36,8 +37,9 @@ class _Memory(InMemoryStorage):
         trials = [trial for trial in self.view() if states is None or trial.state in states]
         return copy.deepcopy(trials) if deepcopy else trials
 
-    def latest(self, count: int) -> list[FrozenTrial]:
-        return self._studies[0].trials[-count:]
+    @property
+    def trials(self) -> list[FrozenTrial]:
+        return self._studies[0].trials
 
 
 class _WorkingStudy(optuna.Study):
@@ -54,12 +56,7 @@ class _Saved:
 
     trial_id: int
     state: TrialState
-    entries: dict[tuple[str, Any], Any]
-
-
-def _entries(trial: FrozenTrial) -> dict[tuple[str, Any], Any]:
-    parts = ("params", "intermediate_values", "system_attrs", "user_attrs")
-    return {(part, key): value for part in parts for key, value in getattr(trial, part).items()}
+    entries: Entries
 
 
 class Ledger:
@@ -75,6 +72,8 @@ class Ledger:
 
         self._saved: dict[int, _Saved] = {}
         self._touched: dict[int, TrialState | None] = {}  # by number, with the state to store if it is unfinished
+        self._outcomes: dict[int, dict] = {}  # until they are saved: curves need not stay in memory
+        self._rivals: dict[int, OrderedDict[int, None]] = defaultdict(OrderedDict)  # numbers, by epoch
         self.open: dict[int, optuna.Trial] = {}  # started and not ended, by number
         self.started = 0
         self._unsynced = False
@@ -92,11 +91,12 @@ class Ledger:
         if interrupted:
             trial.state = TrialState.RUNNING
         number = self._memory.create_new_trial(0, trial)
+        self._compete(number, trial.intermediate_values)
         self.started += trial.state != TrialState.WAITING  # one enqueued through Optuna itself has yet to start
         if stored.state.is_finished():
             self._history.add(self._memory.get_trial(number), stored.user_attrs.get("outcome", {}).get("diverged"))
             return
-        self._saved[number] = _Saved(stored._trial_id, stored.state, _entries(stored))
+        self._saved[number] = _Saved(stored._trial_id, stored.state, entries(trial))
         if interrupted:
             self.open[number] = optuna.Trial(self._working, number)
             self.mark(number, TrialState.WAITING)
@@ -125,7 +125,9 @@ class Ledger:
             return False
         self._touched.setdefault(number, None)
         self.open[number].report(value, epoch)
-        with self._showing(lambda: self._memory.latest(RIVALS)):
+        self._compete(number, [epoch])
+        trials = self._memory.trials
+        with self._showing(lambda: [trials[rival] for rival in sorted(self._rivals[epoch])]):
             return self.open[number].should_prune()
 
     def finish(
@@ -135,10 +137,12 @@ class Ledger:
         for name, value in excess.items():
             if name not in self._memory.get_trial(number).constraints:
                 trial.set_constraint(name, value)
-        trial.set_user_attr("outcome", outcome)
         with self._showing(self._past):
             self._working.tell(trial, values, state)
         del self.open[number]
+        self._outcomes[number] = outcome
+        if state == TrialState.COMPLETE:  # the median pruner looks at no others
+            self._compete(number, self._memory.get_trial(number).intermediate_values)
         self._history.add(self._memory.get_trial(number), outcome.get("diverged", False))
         self._touched[number] = None
 
@@ -149,44 +153,43 @@ class Ledger:
                 storage.set_study_system_attr(study_id, key, value)
                 self._sampler_state[key] = value
         self._unsynced |= bool(self._touched)
-        for number in sorted(self._touched):
-            trial = self._memory.get_trial(number)
-            self._save_trial(trial, trial.state if trial.state.is_finished() else self._touched[number])
-            del self._touched[number]
+        for change, trial_id in write(storage, study_id, list(map(self._change, sorted(self._touched)))):
+            trial = change.trial
+            del self._touched[trial.number]
+            self._saved[trial.number] = _Saved(trial_id, trial.state, entries(trial))
             if trial.state.is_finished():
-                del self._saved[number], trial.user_attrs["outcome"]  # curves need not stay in memory
+                del self._saved[trial.number], self._outcomes[trial.number]
 
     def sync(self) -> None:
         if self._unsynced:
             sync(self._study.storage)
             self._unsynced = False
 
-    def _save_trial(self, trial: FrozenTrial, state: TrialState | None) -> None:
-        storage, entries = self._study.storage, _entries(trial)
-        if trial.number not in self._saved:
-            trial_id = storage.create_new_trial(self._study.study_id, trial)
-            self._saved[trial.number] = _Saved(trial_id, trial.state, entries)
-            if storage.get_trial_number_from_id(trial_id) != trial.number:
-                raise StudyFailed("another program added trials while the study ran. Run it again to go on")
-            if trial.state.is_finished():
-                return
-        saved = self._saved[trial.number]
-        for (part, key), value in entries.items():
-            if (part, key) in saved.entries and (part, key) != ("user_attrs", "outcome"):
-                continue
-            if part == "params":
-                distribution = trial.distributions[key]
-                storage.set_trial_param(saved.trial_id, key, distribution.to_internal_repr(value), distribution)
-            else:
-                getattr(storage, f"set_trial_{part[:-1]}")(saved.trial_id, key, value)
-        if state is not None and state != saved.state:  # last, because a finished trial takes no more writes
-            storage.set_trial_state_values(saved.trial_id, state, trial.values)
-            saved.state = state
-        saved.entries = entries
+    def _change(self, number: int) -> Change:
+        trial, saved = copy.copy(self._memory.get_trial(number)), self._saved.get(number)
+        if trial.state.is_finished():
+            trial.user_attrs = trial.user_attrs | {"outcome": self._outcomes[number]}
+        else:
+            state = self._touched[number]
+            trial.state = self._saved[number].state if state is None else state
+        if saved is None:
+            return Change(trial, None, entries(trial), moved=True)
+        lacking = {name: value for name, value in entries(trial).items() if name not in saved.entries}
+        return Change(trial, saved.trial_id, lacking, moved=trial.state != saved.state)
+
+    def _compete(self, number: int, epochs: Iterable[int]) -> None:
+        """Rivals are kept by rung: with hundreds of trials at once, none of the newest has reached a late one."""
+        for epoch in epochs:
+            rivals = self._rivals[epoch]
+            rivals[number] = None
+            rivals.move_to_end(number)
+            if len(rivals) > RIVALS:
+                rivals.popitem(last=False)
 
     def _past(self) -> list[FrozenTrial]:
-        newest = [trial for trial in self._memory.latest(1) if not trial.state.is_finished()]
-        return self._history.shown([*map(self._memory.get_trial, self.open), *newest])
+        trials = self._memory.trials
+        newest = [trial for trial in trials[-1:] if not trial.state.is_finished()]
+        return self._history.shown([*(trials[number] for number in self.open), *newest])
 
     @contextmanager
     def _showing(self, view: Callable[[], list[FrozenTrial]]) -> Iterator[None]:
