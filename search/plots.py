@@ -11,6 +11,7 @@ import numpy as np
 import optuna
 import plotly.graph_objects as go
 from optuna.distributions import CategoricalDistribution
+from optuna.study import StudyDirection
 
 from paceline.models.errors import InputError, nearest
 from paceline.search.spec import StudySpec
@@ -60,9 +61,10 @@ def _objective_axis(spec: StudySpec, values: Sequence[float | None]) -> dict[str
     return {"title": _text(spec.objective[0]), "type": "log" if 0 < 10 * min(shown) < max(shown) else "linear"}
 
 
-def _in_optuna(study: Study, scored: list[tuple[Trial, list[float]]], directions: list[str]) -> optuna.Study:
+def _in_optuna(study: Study, scored: list[tuple[Trial, list[float]]], signs: list[int]) -> optuna.Study:
     """A study in memory where these trials are complete, with these values."""
     stored = study.storage.get_all_trials(study.study_id, deepcopy=False)
+    directions = [StudyDirection.MINIMIZE if sign > 0 else StudyDirection.MAXIMIZE for sign in signs]
     sample = optuna.create_study(directions=directions, sampler=optuna.samplers.RandomSampler())
 
     def safe(value: Any) -> Any:
@@ -118,7 +120,7 @@ def _importance(study: Study, spec: StudySpec, trials: list[Trial]) -> go.Figure
     if len(order) < 2:
         return None
     most = 5 * POINTS // max(5, len(order[0].params))
-    sample = _in_optuna(study, [(trial, [rank]) for rank, trial in enumerate(_spread(order, most))], ["minimize"])
+    sample = _in_optuna(study, [(trial, [rank]) for rank, trial in enumerate(_spread(order, most))], [1])
     with warnings.catch_warnings(action="ignore"):  # of too few trials
         weights = optuna.importance.get_param_importances(sample, normalize=False)
     if not (total := sum(weights.values())):
@@ -137,7 +139,7 @@ def _parallel(study: Study, spec: StudySpec, trials: list[Trial]) -> go.Figure |
     order = [trial for trial in ranked(trials, spec) if None not in map(trial.metrics.get, spec.objective)]
     shown = order[: LINES // 2] + _spread(order[LINES // 2 :], LINES // 2)
     scored = [(trial, [trial.metrics[name] or 0 for name in spec.objective]) for trial in reversed(shown)]
-    sample = _in_optuna(study, scored, ["minimize" if spec.sign(name) > 0 else "maximize" for name in spec.objective])
+    sample = _in_optuna(study, scored, [*map(spec.sign, spec.objective)])
     names = list({name: None for trial in sample.get_trials(deepcopy=False) for name in trial.params})
     if not names:
         return None

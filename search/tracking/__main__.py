@@ -30,9 +30,9 @@ class Parent:
     def _listen(self, pid: int) -> None:
         while os.getppid() == pid:  # a fork of the parent would keep the pipe open
             if select.select([0], [], [], 0.5)[0]:
-                if not (line := os.read(0, 100)):
+                if not (lines := os.read(0, 1000)):
                     break
-                self.deadline = float(line) - MARGIN
+                self.deadline = float(lines.split()[-1]) - MARGIN
                 self.waiting.set()
         os._exit(1)
 
@@ -95,6 +95,8 @@ def _cause(error: BaseException) -> str:
 
 def main() -> None:
     os.nice(5)
+    # Optuna's plots import these where they can, which takes over a second at the end of a study, and use neither.
+    sys.modules.update(dict.fromkeys(["sklearn", "matplotlib"]))  # type: ignore[arg-type]
     parent = Parent()
     try:
         parent.answer(follow(Studies().get(sys.argv[1]), parent))

@@ -11,6 +11,7 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 
@@ -18,6 +19,7 @@ from paceline.models.home import home
 
 PROGRESS, DONE, LATE = ".", "done", "the mirror ran out of time"
 STALL = 120.0  # seconds without progress after which even an unlimited wait ends
+GRACE = 2.0  # seconds left once a stop interrupts the wait
 
 _DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "5",
@@ -39,7 +41,9 @@ class MirrorProcess:
     def __init__(self, name: str) -> None:
         self._name = name
         self._environment = _DEFAULTS | dict(os.environ) | _SETTINGS | {"PACELINE_HOME": str(home())}
-        self._process = self._start()
+        self._process, self._finishing = self._start(), threading.Event()
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+        self._watcher.start()
 
     def _start(self) -> subprocess.Popen[bytes]:
         # Ctrl-C and `ray job stop` signal the driver's children too, and the mirror must outlast them to close its
@@ -57,27 +61,42 @@ class MirrorProcess:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def finish(self, timeout: float | None) -> str | None:
-        """Lets the mirror catch up, then ends it. Call it once, after the study's final status is stored.
-
-        Waits at most `timeout` seconds, or with None for as long as the mirror makes progress. Returns None, or one
-        line that says why MLflow is behind.
-        """
-        deadline = time.time() + (math.inf if timeout is None else timeout)
-        if self._process.poll() is not None:  # something killed it on the way
+    def _revive(self) -> None:
+        if self._process.poll() is not None:
             with self._process:
                 self._process = self._start()
+
+    def _watch(self) -> None:
+        while not self._finishing.wait(1):
+            if (self._process.poll() or 0) < 0:  # killed, as for want of memory
+                self._revive()
+
+    def finish(self, timeout: float | None, stop: threading.Event | None = None) -> str | None:
+        """Lets the mirror catch up, then ends it. Call it once, after the study's final status is stored.
+
+        Waits at most `timeout` seconds, or with None for as long as the mirror makes progress. Setting `stop`
+        meanwhile leaves it two more. Returns None, or one line that says why MLflow is behind.
+        """
+        heard = time.time()
+        deadline, told = heard + (math.inf if timeout is None else timeout), None
+        self._finishing.set()
+        self._watcher.join()
+        self._revive()
         with self._process as process:
             assert process.stdin and process.stdout
+            answers = select.poll()
+            answers.register(process.stdout, select.POLLIN)
             try:
-                with suppress(BrokenPipeError):
-                    process.stdin.write(f"{deadline}\n".encode())
-                answers = select.poll()
-                answers.register(process.stdout, select.POLLIN)
-                while answers.poll(1000 * max(0, min(STALL, deadline - time.time()))):
-                    answer = process.stdout.readline().decode().strip()
-                    if answer != PROGRESS:
-                        return None if answer == DONE else answer or "the mirror's process died"
+                while (left := min(deadline, heard + STALL) - time.time()) > 0:
+                    if stop and stop.is_set():
+                        deadline = min(deadline, time.time() + GRACE)
+                    if told != deadline:
+                        with suppress(BrokenPipeError):
+                            process.stdin.write(f"{(told := deadline)}\n".encode())
+                    if answers.poll(1000 * min(left, 0.1)):
+                        answer, heard = process.stdout.readline().decode().strip(), time.time()
+                        if answer != PROGRESS:
+                            return None if answer == DONE else answer or "the mirror's process died"
                 return LATE
             finally:
                 process.kill()

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from mlflow.models import set_model
 from mlflow.pyfunc import PythonModel, PythonModelContext
 
@@ -16,7 +17,10 @@ class Winner(PythonModel):
 
         self._predictor = Predictor.load(Path(context.artifacts["winner"]))
 
-    def predict(self, context: PythonModelContext, model_input: Any, params: dict[str, Any] | None = None) -> Any:
+    def predict(
+        self, context: PythonModelContext, model_input: np.ndarray, params: dict[str, Any] | None = None
+    ) -> Any:
+        """Takes a data frame as well. MLflow warns of a type hint that names both."""
         from paceline.models.data.loading import conform
 
         return self._predictor.predict(conform(model_input, self._predictor.schema))

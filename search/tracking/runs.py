@@ -39,7 +39,8 @@ class Runs:
         names = itertools.chain([name, self._identity], (f"{self._identity}-{n}" for n in itertools.count(2)))
         free = next(name for name in names if self._client.get_experiment_by_name(name) is None)
         location = artifact_location(self._client.tracking_uri, self._identity)
-        return self._client.create_experiment(free, location, {STUDY: self._identity})
+        tags = {STUDY: self._identity, "mlflow.experimentKind": "custom_model_development"}  # else the UI shows traces
+        return self._client.create_experiment(free, location, tags)
 
     def read(self) -> Iterator[None]:
         """Fills the index, a page at a time, and deletes any second run that a late request made for a trial."""

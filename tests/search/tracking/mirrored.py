@@ -1,8 +1,15 @@
-"""Reads back what a mirror wrote."""
+"""Winners for a mirror to log, and a check of what it wrote."""
 
 import math
 
+import torch
+
+from paceline.models import heads, registry
+from paceline.models.cohort import Cohort, Member
+from paceline.models.predictor import Predictor
+from paceline.models.subsets import DeviceData
 from paceline.search.tracking import trial_run_id
+from tests.search import written
 
 STATUS = {
     "complete": "FINISHED",
@@ -12,6 +19,24 @@ STATUS = {
     "running": "RUNNING",
     "waiting": "SCHEDULED",
 }
+
+
+def trained(name, dataset, head="softmax", **params):
+    model = registry.find(name)
+    member = Member(model.params(**params), seed=0)
+    cohort = Cohort(model, member, DeviceData(dataset, model.scaling, torch.device("cpu")), 1)
+    cohort.add(member)
+    for _ in range(member.params.epochs):
+        cohort.train_epoch()
+    return Predictor(model, member.params, dataset.schema, head, heads.export_members(cohort, [0], head))
+
+
+def finish(study, digits, model):
+    predictor, folder, test = digits
+    number = written.add(study)
+    (study.store / model).upload(folder)
+    written.crown(study, number, predictor.evaluate(test), model)
+    written.set_state(study, "finished")
 
 
 def catch_up(mirror):

@@ -1,20 +1,24 @@
+import math
 import os
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 from contextlib import suppress
 
+import mlflow
 import psutil
 import pytest
+from filelock import FileLock
 from mlflow import MlflowClient
 
 from paceline.search.tracking import MirrorProcess, tracking_uri, trial_run_id
 from paceline.search.tracking.client import connect
 from tests.search import written
-from tests.search.tracking.mirrored import assert_agree
+from tests.search.tracking.mirrored import assert_agree, finish
 
 pytestmark = pytest.mark.cluster
 
@@ -84,7 +88,7 @@ def test_studies_mirror_at_once_into_a_new_database_and_leave_no_other_trace(tmp
         assert study.attrs()["mlflow"]["caught_up"]
 
 
-def test_the_mirror_outlives_signals_and_a_killed_server(server):
+def test_the_mirror_outlives_signals_and_a_killed_server(server, digits):
     study = written.admit()
     written.set_state(study, "running")
     mirror = MirrorProcess("demo")
@@ -105,11 +109,14 @@ def test_the_mirror_outlives_signals_and_a_killed_server(server):
     written.start(study)
     server.start(study)
     assert mirror._process.poll() is None
-    written.set_state(study, "finished")
+    finish(study, digits, "model")
     assert mirror.finish(None) is None
     parent, runs = assert_agree(client, study)
     assert runs[waiting].info.run_id == kept
-    assert "plots.html" in [file.path for file in client.list_artifacts(parent.info.run_id)]
+    assert mlflow.artifacts.load_text(f"{parent.info.artifact_uri}/plots.html").count('class="plotly-graph-div"') == 5
+    predictor, _, test = digits
+    model = mlflow.pyfunc.load_model(study.attrs()["mlflow"]["model"])
+    assert model.predict(test.x.astype("float32")).tolist() == predictor.predict(test.x).tolist()
 
 
 def test_a_total_outage_is_reported_without_the_password_and_made_up_for_later(server, client, monkeypatch):
@@ -122,9 +129,10 @@ def test_a_total_outage_is_reported_without_the_password_and_made_up_for_later(s
 
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     mirror = MirrorProcess("demo")
-    mirror._process.kill()
-    mirror._process.wait()
-    assert mirror.finish(None) is None
+    killed = mirror._process
+    killed.kill()
+    wait_for(lambda: mirror._process is not killed)
+    assert mirror.finish(180) is None
     assert_agree(client, study)
 
 
@@ -133,6 +141,15 @@ def test_a_timeout_ends_the_process_and_an_unknown_study_is_named():
     mirror = MirrorProcess("demo")
     assert mirror.finish(0.01) == "the mirror ran out of time" and mirror._process.poll() is not None
     assert "did you mean demo?" in MirrorProcess("demo2").finish(None)
+
+
+def test_a_stop_ends_an_unlimited_wait(home, monkeypatch):
+    monkeypatch.setattr("paceline.search.tracking.process.STALL", math.inf)
+    study, stop = written.admit(), threading.Event()
+    with FileLock(home / "locks" / f"{study.attrs()['identity']['id']}.mirror"):  # as another mirror would hold it
+        threading.Timer(0.2, stop.set).start()
+        mirror = MirrorProcess("demo")
+        assert mirror.finish(None, stop) == "the mirror ran out of time"
 
 
 def test_the_mirror_ends_with_its_parent_which_never_imports_mlflow(client):

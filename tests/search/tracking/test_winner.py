@@ -9,45 +9,15 @@ import mlflow
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from mlflow.pyfunc import scoring_server
 
-from paceline.models import heads, registry
-from paceline.models.cohort import Cohort, Member
 from paceline.models.data.dataset import Dataset, Schema
-from paceline.models.data.loading import load
-from paceline.models.predictor import Predictor
-from paceline.models.subsets import DeviceData
 from paceline.search.tracking import tracking_uri, winner
 from paceline.search.tracking.mirror import Mirror
 from tests.search import written
-from tests.search.tracking.mirrored import assert_agree, catch_up
+from tests.search.tracking.mirrored import assert_agree, catch_up, finish, trained
 
-
-def trained(name, dataset, head="softmax", **params):
-    model = registry.find(name)
-    member = Member(model.params(**params), seed=0)
-    cohort = Cohort(model, member, DeviceData(dataset, model.scaling, torch.device("cpu")), 1)
-    cohort.add(member)
-    for _ in range(member.params.epochs):
-        cohort.train_epoch()
-    return Predictor(model, member.params, dataset.schema, head, heads.export_members(cohort, [0], head))
-
-
-@pytest.fixture(scope="module")
-def digits(tmp_path_factory):
-    dataset, read_test = load("digits")
-    predictor = trained("sresnet", dataset, "standardised_svm@0.01", depth=4, width=4, dense=8, epochs=1)
-    predictor.save(folder := tmp_path_factory.mktemp("winner"))
-    return predictor, folder, read_test()
-
-
-def finish(study, digits, model):
-    predictor, folder, test = digits
-    number = written.add(study)
-    (study.store / model).upload(folder)
-    written.crown(study, number, predictor.evaluate(test), model)
-    written.set_state(study, "finished")
+pytestmark = pytest.mark.filterwarnings("ignore:.*An input example was not provided")
 
 
 def test_each_result_is_registered_once_and_predicts_as_the_winner_does(client, digits, monkeypatch):
