@@ -60,7 +60,7 @@ class Driver:
             self._lease.abandon()
             if self._fleet:
                 self._fleet.close()
-            behind = mirror.finish({None: 0, "stopped": STOP_SECONDS}.get(state))
+            behind = mirror.finish({None: 0, "stopped": STOP_SECONDS}.get(state), self._stop)
             if behind and state:
                 log.warning("MLflow is behind (%s). It catches up when the study is run again.", behind)
             if self._fleet:
