@@ -38,7 +38,10 @@ CASES = {
     "maxout": Case((1, 4, 8), {"depth": 6, "batch_size": 4}),
     "relu-colour-odd": Case((3, 7, 9), {"activation": "relu", "width": 8, "filter_size": 5, "batch_size": 3}),
     "wide-regression": Case((2, 5, 4), {"width": 40, "depth": 4, "batch_size": 3}, targets=2),
-    "adamw": Case((3, 4, 6), {"optimizer": "adamw", "width": 17, "depth": 4, "filter_size": 1, "eta": 1e-3}),
+    # With fewer rows the last beta's gradient is often pure noise, and Adam's steps on it change maxout's winners.
+    "adamw": Case(
+        (3, 4, 8), {"optimizer": "adamw", "width": 17, "depth": 4, "filter_size": 1, "eta": 1e-3, "batch_size": 12}
+    ),
 }
 # Its gradients are far beyond float16's range unless they are scaled.
 STEEP = Case((1, 8, 8), {"depth": 4, "batch_size": 8, "eta": 1e-10}, targets=2, target_size=1e8)
