@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -20,6 +21,8 @@ from paceline.search.trials import Trial
 
 LIFE = 0.5  # seconds
 PLOT_SHARE = 0.05  # of a core, at most, goes into redrawing one plot of a running study
+
+_DRAWING = threading.Lock()  # plots change Python's warning filters, which all threads share
 
 
 class Snapshot:
@@ -98,5 +101,6 @@ class Snapshots:
         shown = attrs["identity"], attrs.get("result"), len(trials), steps
         if last and last[0] == shown:
             return last
-        figure = plots.figure(study, kind)
+        with _DRAWING:
+            figure = plots.figure(study, kind)
         return shown, figure.to_json().encode() if figure is not None else b"null"

@@ -1,17 +1,27 @@
 """Holds a local Ray head. It is started by `ray.init`, because `ray start` posts a usage report."""
 
+import os
+import shutil
 import signal
+import tempfile
 import threading
+from pathlib import Path
 
 import psutil
 import ray
+from ray._common.utils import get_default_system_temp_dir, get_ray_address_file
 
 from paceline.api.embedded.resident import kill, reside
 from paceline.api.ray_jobs import ClusterError, RayJobs, ray_token
 
 
 def main() -> None:
+    # Not under the home folder, because Ray's sockets need short paths.
+    scratch = os.environ["RAY_TMPDIR"] = tempfile.mkdtemp(prefix="pl-", dir=get_default_system_temp_dir())
+    print(f"Ray's own logs are under {scratch}", flush=True)
     context = ray.init(address="local", include_dashboard=True, dashboard_host="127.0.0.1", log_to_driver=False)
+    # Without this file, which only `ray start` writes, a job joins whichever Ray it finds first on the machine.
+    Path(get_ray_address_file(None)).write_text(ray.get_runtime_context().gcs_address)
     ending = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: ending.set())
     jobs = RayJobs(f"http://{context.dashboard_url}", ray_token())
@@ -28,6 +38,7 @@ def main() -> None:
         family = psutil.Process().children(recursive=True)
         ray.shutdown()
         kill(family)
+    shutil.rmtree(scratch)
 
 
 if __name__ == "__main__":
