@@ -13,9 +13,9 @@ from torch import Tensor
 
 # Elements in one working array. A single member or problem that is larger goes alone.
 ELEMENTS = {"cpu": 2**21, "cuda": 2**27}
-# A CPU has no idle lanes to fill. It takes the values of C in turn, each starting from the solution before it.
-COSTS_AT_ONCE = {"cpu": 1, "cuda": 8}
-MAX_STEPS, TOLERANCE = 200, 1e-6
+# A large C takes Newton's method hundreds of steps from zero, and a few from the solution for a tenth of it.
+LADDER = tuple(float(f"1e{power}") for power in range(-4, 7))
+MAX_STEPS, TOLERANCE = 500, 1e-6  # for each C
 
 
 def fit(features: Tensor, labels: Tensor, classes: int, costs: Sequence[float], standardise: bool = False) -> Tensor:
@@ -26,15 +26,14 @@ def fit(features: Tensor, labels: Tensor, classes: int, costs: Sequence[float], 
     """
     members, rows, width = features.shape
     device = features.device
-    ascending, order = torch.tensor(costs, dtype=torch.float64, device=device).sort()
-    stages = order.split(COSTS_AT_ONCE[device.type]), ascending.split(COSTS_AT_ONCE[device.type])
-    per_class = rows * len(stages[0][0])
-    class_step = max(1, ELEMENTS[device.type] // per_class)
-    member_step = max(1, ELEMENTS[device.type] // max(rows * (width + 1), per_class * classes))
-    weights = ascending.new_empty(members, len(costs), classes, width + 1)
+    path = sorted({*costs, *(rung for rung in LADDER if rung < max(costs))})
+    ridges = 0.5 / torch.tensor(path, dtype=torch.float64, device=device)
+    class_step = max(1, ELEMENTS[device.type] // rows)
+    member_step = max(1, ELEMENTS[device.type] // (rows * max(width + 1, 4 * classes)))
+    weights = ridges.new_empty(members, len(costs), classes, width + 1)
     for part, y, out in zip(*(whole.split(member_step) for whole in (features, labels, weights)), strict=True):
         finite = part.isfinite().flatten(1).all(1)
-        x = ascending.new_zeros(len(part), rows + 1, width + 1)  # the last row stays zero, to pad active sets with
+        x = ridges.new_zeros(len(part), rows + 1, width + 1)  # the last row stays zero, to pad active sets with
         x[:, :rows, width] = 1
         values = x[:, :rows, :width].copy_(part).masked_fill_(~finite[:, None, None], 0)
         if standardise:
@@ -43,10 +42,7 @@ def fit(features: Tensor, labels: Tensor, classes: int, costs: Sequence[float], 
             values.sub_(mean).div_(spread)
         for group in torch.arange(classes, device=device).split(class_step):
             signs = (y[:, None] == group[:, None]).double() * 2 - 1
-            start = x.new_zeros(len(x), len(group), width + 1)
-            for places, stage in zip(*stages, strict=True):
-                solved = _solve(x, signs, stage, start)
-                out[:, places[:, None], group], start = solved, solved[:, -1]
+            out[:, :, group] = _solve(x, signs, ridges)[:, [path.index(cost) for cost in costs]]
         if standardise:
             out[..., :width] /= spread[:, None]
             out[..., width] -= (out[..., :width] * mean[:, None]).sum(-1)
@@ -59,34 +55,32 @@ def decide(features: Tensor, weights: Tensor) -> Tensor:
     return features.double() @ weights[..., :-1].mT + weights[..., None, :, -1]
 
 
-def _solve(x: Tensor, signs: Tensor, costs: Tensor, start: Tensor) -> Tensor:
-    """The optimum [M, costs, classes, D] for x [M, N + 1, D] and signs [M, classes, N], from start [M, classes, D]."""
+def _solve(x: Tensor, signs: Tensor, ridges: Tensor) -> Tensor:
+    """The optima [M, ridges, classes, D] for x [M, N + 1, D] and signs [M, classes, N]. A ridge is 1 / 2C.
+
+    A problem that reaches one optimum goes on from there to the next, without waiting for the others.
+    """
     members, classes, _ = signs.shape
-    # From here on a row is one problem, and all but `weights` hold only the problems that are still open.
-    weights = start.repeat(1, len(costs), 1).flatten(0, 1)
-    y = signs.repeat(1, len(costs), 1).flatten(0, 1)
-    ridge = (0.5 / costs).repeat_interleave(classes).repeat(members)
-    open_ = torch.arange(len(weights), device=x.device)
-
-    def margins(vectors: Tensor) -> Tensor:
-        spread = torch.zeros_like(weights).index_copy_(0, open_, vectors).unflatten(0, (members, -1))
-        return (spread @ x[:, :-1].mT).flatten(0, 1)[open_].mul_(y)
-
-    slack = 1 - margins(weights)
-    for _ in range(MAX_STEPS):
-        active, w = slack > 0, weights[open_]
-        direction = _ridge_regressions(x, open_ // (len(costs) * classes), y, active, ridge) - w
-        change = margins(direction)
+    optima = x.new_zeros(members * classes, len(ridges), x.shape[2])
+    # From here on, a row is one member's problem for one class, and it is dropped after its last optimum.
+    problem, y = torch.arange(len(optima), device=x.device), signs.flatten(0, 1)
+    stage, steps = torch.zeros_like(problem), torch.zeros_like(problem)
+    w, slack = optima[:, 0].clone(), torch.ones_like(y)
+    while len(problem):
+        active, ridge = slack > 0, ridges[stage]
+        direction = _ridge_regressions(x, problem // classes, y, active, ridge) - w
+        spread = x.new_zeros(len(optima), x.shape[2]).index_copy_(0, problem, direction).view(members, classes, -1)
+        change = (spread @ x[:, :-1].mT).flatten(0, 1)[problem].mul_(y)
         exact = ((slack > change) == active).all(1)  # the full step keeps the active rows, so it ends at the optimum
         length = _line_search(slack, change, ridge * (w * direction).sum(1), ridge * direction.square().sum(1))
-        weights[open_] = w + length * direction
+        optima[problem, stage] = w.addcmul_(length, direction)
         slack.addcmul_(length, change, value=-1)
-        keep = (~exact & (direction.norm(dim=1) > TOLERANCE * w.norm(dim=1))).nonzero()[:, 0]
-        if len(keep) == 0:
-            break
-        if len(keep) < len(open_):
-            open_, y, ridge, slack = open_[keep], y[keep], ridge[keep], slack[keep]
-    return weights.view(members, len(costs), classes, -1)
+        going = ~exact & (direction.norm(dim=1) > TOLERANCE * w.norm(dim=1)) & (steps < MAX_STEPS)
+        stage, steps = stage + ~going, (steps + 1) * going
+        keep = (stage < len(ridges)).nonzero()[:, 0]
+        if len(keep) < len(problem):
+            problem, y, stage, steps, w, slack = (rows[keep] for rows in (problem, y, stage, steps, w, slack))
+    return optima.unflatten(0, (members, classes)).transpose(1, 2)
 
 
 def _ridge_regressions(x: Tensor, member: Tensor, y: Tensor, active: Tensor, ridge: Tensor) -> Tensor:

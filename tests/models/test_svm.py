@@ -35,12 +35,11 @@ def test_scores_agree_with_scikit_learn(device, standardise, rows, width):
             np.testing.assert_allclose(ours, reference.decision_function(x), atol=1e-4)
 
 
-@pytest.mark.parametrize("elements", [1, 2000, 2**21])
+@pytest.mark.parametrize("elements", [1, 400, 5000])
 def test_weights_do_not_depend_on_how_the_work_is_divided(monkeypatch, elements):
     features, labels = problem()
     expected = svm.fit(features, labels, 4, COSTS)
     monkeypatch.setitem(svm.ELEMENTS, "cpu", elements)
-    monkeypatch.setitem(svm.COSTS_AT_ONCE, "cpu", svm.COSTS_AT_ONCE["cuda"])
     torch.testing.assert_close(svm.fit(features, labels, 4, COSTS), expected, atol=1e-5, rtol=0)
 
 
@@ -52,6 +51,14 @@ def test_member_with_wild_features_leaves_its_neighbours_unchanged(bad):
     weights = svm.fit(features, labels, 4, COSTS)
     torch.testing.assert_close(weights[::2], expected[::2])
     assert weights[1].isnan().all() or np.isfinite(bad)
+
+
+def test_large_c_on_separable_features_takes_few_steps(monkeypatch):
+    features, labels = problem(1, 1000, 100)
+    steps, line_search = [], svm._line_search
+    monkeypatch.setattr(svm, "_line_search", lambda *args: steps.append(1) or line_search(*args))
+    svm.fit(features, labels, 4, [100.0])
+    assert len(steps) < 40
 
 
 @given(st.integers(1, 60), st.integers(1, 25), st.integers(2, 5), st.floats(-4, 2), st.integers(0, 99))
