@@ -16,7 +16,7 @@ from paceline.api.guard import Guard, is_public
 from paceline.api.metrics import Scrape, Timed, request_histogram
 from paceline.api.problems import answer_errors, refusals
 from paceline.api.routes import catalogue, results, studies
-from paceline.api.schemas import Health, Links
+from paceline.api.schemas import Health, Links, Resumption
 from paceline.api.service import Service
 from paceline.search.spec import StudySpec
 
@@ -91,11 +91,12 @@ def create_app(service: Service, token: str) -> FastAPI:
 
 
 def _openapi(app: FastAPI) -> dict[str, Any]:
-    """FastAPI sees neither the spec, which is parsed by hand as JSON or YAML, nor the guard."""
+    """FastAPI sees neither the bodies that may be JSON or YAML, nor the guard."""
     schema = get_openapi(
         title="paceline", version=version("paceline"), summary="Hyperparameter search on Ray Tune", routes=app.routes
     )
-    spec = StudySpec.model_json_schema(ref_template="#/components/schemas/{model}")
-    schema["components"]["schemas"] |= spec.pop("$defs") | {"StudySpec": spec}
+    for model in (StudySpec, Resumption):
+        body = model.model_json_schema(ref_template="#/components/schemas/{model}")
+        schema["components"]["schemas"] |= body.pop("$defs") | {model.__name__: body}
     schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
     return schema | {"security": [{"token": []}]}

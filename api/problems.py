@@ -7,7 +7,7 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from sqlalchemy.exc import OperationalError
+from optuna.exceptions import StorageInternalError
 from starlette.exceptions import HTTPException
 
 from paceline.api.ray_jobs import ClusterError
@@ -24,7 +24,7 @@ MEANINGS = {
     409: "The stored study does not allow this",
     413: "The body is past its limit",
     422: "Bad input: `problems` names each field and its cause",
-    503: "The storage or the Ray cluster does not answer",
+    503: "The storage, the store or the Ray cluster does not answer",
 }
 
 
@@ -56,12 +56,12 @@ async def _answer(_: Request, error: Exception) -> Response:
             return refusal(422, str(error), error.problems)
         case InputError():
             return refusal(422, str(error), re.findall(r"(?s)\A([\w.]+): (.*)", str(error)))
-        case OperationalError():
-            return refusal(503, f"the storage does not answer: {error.orig}")
+        case StorageInternalError():
+            return refusal(503, f"the storage does not answer: {getattr(error.__cause__, 'orig', error)}")
         case _:
             return refusal(503, str(error))
 
 
 def answer_errors(app: FastAPI) -> None:
-    for kind in (HTTPException, RequestValidationError, InputError, OperationalError, ClusterError):
+    for kind in (HTTPException, RequestValidationError, InputError, StorageInternalError, ClusterError, OSError):
         app.add_exception_handler(kind, _answer)

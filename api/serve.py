@@ -17,9 +17,9 @@ from paceline.api.background import keep_dispatching, keep_mirroring
 from paceline.api.embedded.resident import StartError, kill
 from paceline.api.embedded.stack import Stack, running_stack
 from paceline.api.guard import service_token, token_file
+from paceline.api.listening import listen
 from paceline.api.ray_jobs import ClusterError
 from paceline.api.service import Service
-from paceline.models.errors import InputError
 from paceline.search.storage import redact
 from paceline.search.studies import Studies
 
@@ -28,13 +28,16 @@ class _Server(uvicorn.Server):
     def __init__(self, service: Service, stack: Stack, token: str) -> None:
         app = create_app(service, token)
         super().__init__(uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=5))
-        self._closing, self._head = service.closing, stack.head
+        self._closing, self._head, self._ui = service.closing, stack.head, stack.ui
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Uvicorn's own would raise the signal again, before the studies have stopped."""
         self.should_exit = True
 
     async def on_tick(self, counter: int) -> bool:
+        if counter % 10 == 0 and self._ui and not self._ui.alive:
+            print(f"paceline: the MLflow UI died, and studies go on without it; see {self._ui.log}", file=sys.stderr)
+            self._ui = None
         if await super().on_tick(counter) or (counter % 10 == 0 and self._head and not self._head.alive):
             self._closing.set()  # ends the event streams, which would hold up the shutdown
         return self._closing.is_set()
@@ -44,7 +47,7 @@ def serve(host: str, port: int) -> int:
     """Runs until SIGINT or SIGTERM, and returns the exit status. Raises `InputError` for a bad setting."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a start that is cut short cleans up too
     try:
-        with _listen(host, port) as listener:
+        with listen(host, port) as listener:
             token, studies = service_token(), Studies()
             with running_stack() as stack:
                 return _run(listener, host, token, studies, stack)
@@ -55,18 +58,6 @@ def serve(host: str, port: int) -> int:
         return 1
     finally:
         kill(psutil.Process().children(recursive=True))  # a mirror that was catching up
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, OverflowError) as error:
-        raise InputError(
-            f"cannot listen on {host} port {port}: {error}; choose another with --host or --port"
-        ) from None
-    # asyncio sets this only on sockets of its own making. Without it a response's body waits 40 ms for an ACK.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
 
 
 def _run(listener: socket.socket, host: str, token: str, studies: Studies, stack: Stack) -> int:

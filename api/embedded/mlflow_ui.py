@@ -4,7 +4,6 @@ MLflow trusts any page on any port of localhost, and its assistant can run comma
 """
 
 import os
-import socket
 import threading
 from urllib.parse import urlsplit
 
@@ -14,6 +13,8 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from paceline.api.embedded.resident import reside
+from paceline.api.listening import listen
+from paceline.models.errors import InputError
 from paceline.models.home import home
 from paceline.search.tracking import tracking_uri
 
@@ -38,9 +39,9 @@ class OwnPagesOnly:
 
 def main() -> None:
     try:
-        listener = socket.create_server(("127.0.0.1", PORT))
-    except OSError:
-        listener = socket.create_server(("127.0.0.1", 0))
+        listener = listen("127.0.0.1", PORT)
+    except InputError:
+        listener = listen("127.0.0.1", 0)
     address = f"http://127.0.0.1:{listener.getsockname()[1]}"
 
     def leave_when_unneeded() -> None:

@@ -19,8 +19,7 @@ from filelock import FileLock, Timeout
 
 from paceline.models.home import home
 
-LINGER = 60.0  # seconds
-START_LIMIT = 300.0
+LOOK_EVERY, LINGER, START_LIMIT = 5.0, 60.0, 300.0  # seconds
 
 
 class StartError(Exception):
@@ -111,13 +110,15 @@ def reside(name: str, address: str, ending: threading.Event, is_busy: Callable[[
     draft.write_text(json.dumps({"pid": os.getpid(), "born": psutil.Process().create_time(), "address": address}))
     draft.replace(record)
     lock, needed = service_lock(), time.monotonic()
-    while not ending.wait(5) and record.exists():
+    while not ending.wait(LOOK_EVERY) and record.exists():
         try:
+            lock.acquire(timeout=0)
+            lock.release()
+            if is_busy():  # asked only once the service has gone
+                needed = time.monotonic()
             with lock.acquire(timeout=0):
                 if time.monotonic() - needed > LINGER:
                     record.unlink()  # under the lock, so that no service adopts a resident that is leaving
                     return
-            if is_busy():
-                needed = time.monotonic()
         except Timeout:
             needed = time.monotonic()

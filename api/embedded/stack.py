@@ -27,7 +27,8 @@ _NOT_INHERITED = ("PACELINE_TOKEN", "RAY_AUTH_TOKEN")
 class Stack:
     jobs: RayJobs
     mlflow_url: str | None  # for browsers
-    head: Resident | None = None  # the local one
+    ui: Resident | None  # MLflow's, if it is local
+    head: Resident | None = None  # likewise Ray's
     head_token: Path | None = None
 
 
@@ -54,11 +55,10 @@ def running_stack() -> Iterator[Stack]:
                 ending.enter_context(service_lock().acquire(timeout=2))
             except Timeout:
                 raise InputError(f"another `paceline serve` uses {home()}; stop it, or set PACELINE_HOME") from None
-        if runs_ui:
-            local_url = resident("mlflow_ui", {}).address()
-            mlflow_url = mlflow_url or local_url
+        if ui := resident("mlflow_ui", {}) if runs_ui else None:
+            mlflow_url = mlflow_url or ui.address()
         if address:
-            yield Stack(RayJobs(address, ray_token()), mlflow_url)
+            yield Stack(RayJobs(address, ray_token()), mlflow_url, ui)
             return
         token_file = folder() / "ray-token"
         token = kept_token(token_file)
@@ -69,4 +69,4 @@ def running_stack() -> Iterator[Stack]:
             "RAY_JOB_STOP_WAIT_TIME_S": str(STOP_WAIT),
         }
         head = resident("ray_head", variables)
-        yield Stack(RayJobs(head.address(), token, sys.executable), mlflow_url, head, token_file)
+        yield Stack(RayJobs(head.address(), token, sys.executable), mlflow_url, ui, head, token_file)

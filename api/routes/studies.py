@@ -5,10 +5,11 @@ import json
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Any, TypeVar
 
-from fastapi import APIRouter, Body, Request, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, ValidationError
 
 from paceline.api import rules
 from paceline.api.problems import refusals
@@ -16,15 +17,16 @@ from paceline.api.schemas import EXAMPLE_SPEC, Resumption, Summary
 from paceline.api.service import Name, Served, Service
 from paceline.api.snapshots import LIFE, Snapshot
 from paceline.api.table import row
-from paceline.search.spec import SpecError, parse_spec
+from paceline.search.spec import SpecError, StudySpec, problems
 from paceline.search.specfile import parse_text
 from paceline.search.studies import UnknownStudy
+
+M = TypeVar("M", bound=BaseModel)
 
 KEEP_ALIVE = 15.0  # seconds of silence after which a stream gets a comment, so that proxies leave it open
 
 router = APIRouter(prefix="/studies", tags=["studies"])
 
-_SPEC = {"schema": {"$ref": "#/components/schemas/StudySpec"}, "example": EXAMPLE_SPEC}
 _ACCEPTED: dict[str, Any] = {"status_code": 202, "response_model": Summary}
 
 
@@ -33,27 +35,36 @@ async def _accepted(service: Service, name: str) -> Response:
     return Response(snapshot.body, 202, {"Location": f"/studies/{name}"}, "application/json")
 
 
-@router.post(
-    "",
-    responses=refusals(409, 413, 422),
-    openapi_extra={
-        "requestBody": {"required": True, "content": {"application/json": _SPEC, "application/yaml": _SPEC}}
-    },
-    **_ACCEPTED,
-)
+def _takes(model: type[BaseModel], example: dict[str, Any], required: bool) -> dict[str, Any]:
+    content = {"schema": {"$ref": f"#/components/schemas/{model.__name__}"}, "example": example}
+    return {
+        "requestBody": {"required": required, "content": {"application/json": content, "application/yaml": content}}
+    }
+
+
+async def _body(request: Request, model: type[M]) -> M:
+    """JSON if the content type says so. Anything else is read as YAML, which also serves curl's default type."""
+    text, is_json = await request.body(), "json" in request.headers.get("content-type", "").lower()
+    content = await asyncio.to_thread(parse_text, text, is_json) if text else {}
+    if not isinstance(content, dict):
+        raise SpecError(("spec", "must hold keys and values, such as `budget: {trials: 64}`"))
+    try:
+        return model.model_validate(content)
+    except ValidationError as error:
+        raise SpecError(*problems(error, model)) from None
+
+
+@router.post("", responses=refusals(409, 413, 422), openapi_extra=_takes(StudySpec, EXAMPLE_SPEC, True), **_ACCEPTED)
 async def start_study(request: Request, service: Served) -> Response:
     """Validates a spec and queues its study. Repeating the request starts no second job."""
-    body, is_json = await request.body(), "json" in request.headers.get("content-type", "").lower()
+    spec = await _body(request, StudySpec)
 
-    def start() -> str:
-        if not isinstance(content := parse_text(body, is_json), dict):
-            raise SpecError(("spec", "must hold keys and values, such as `data: digits`"))
-        spec = parse_spec(content)
+    def start() -> None:
         rules.check(spec, service.studies.store, sees_data_folder=service.sees_data_folder)
         service.dispatcher.start(spec)
-        return spec.name
 
-    return await _accepted(service, await asyncio.to_thread(start))
+    await asyncio.to_thread(start)
+    return await _accepted(service, spec.name)
 
 
 @router.get("", response_model=list[Summary])
@@ -83,15 +94,16 @@ async def stop_study(name: Name, service: Served) -> Response:
     return await _accepted(service, name)
 
 
-@router.post("/{name}/resume", responses=refusals(400, 404, 409, 413, 422), **_ACCEPTED)
-async def resume_study(
-    name: Name,
-    service: Served,
-    resumption: Annotated[Resumption | None, Body(examples=[{"budget": {"trials": 128}}])] = None,
-) -> Response:
+@router.post(
+    "/{name}/resume",
+    responses=refusals(404, 409, 413, 422),
+    openapi_extra=_takes(Resumption, {"budget": {"trials": 128}}, False),
+    **_ACCEPTED,
+)
+async def resume_study(name: Name, request: Request, service: Served) -> Response:
     """Queues a stopped or failed study again, or a finished one with a larger budget."""
     study = (await service.snapshots.get(name, fresh=True)).study
-    budget = resumption.budget.model_dump(exclude_unset=True) if resumption and resumption.budget else {}
+    budget = (await _body(request, Resumption)).model_dump(exclude_unset=True).get("budget") or {}
 
     def resume() -> None:
         rules.check(study.spec, service.studies.store, sees_data_folder=service.sees_data_folder)

@@ -1,7 +1,6 @@
 """The API in this process, over a stand-in for Ray's Jobs API that runs nothing, so that tests can end jobs at will."""
 
 import json
-import socket
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import uvicorn
 
 from paceline.api.app import create_app
+from paceline.api.listening import listen
 from paceline.api.ray_jobs import RayJobs
 from paceline.api.service import Service
 from paceline.search.studies import Studies
@@ -71,8 +71,7 @@ def new_service(cluster):
 def listening(service):
     """Yields the address."""
     server = uvicorn.Server(uvicorn.Config(create_app(service, TOKEN), log_config=None, access_log=False))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    with listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()
         try:

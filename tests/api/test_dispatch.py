@@ -134,7 +134,7 @@ def test_resuming_raises_only_the_limits_given_and_starts_one_new_job(client, se
     assert client.post("/studies/demo/resume").status_code == 409
     assert client.post("/studies/demo/resume", json={"budget": {"trials": 2}}).status_code == 409
     for _ in range(2):
-        resumed = client.post("/studies/demo/resume", json={"budget": {"trials": 8}}).json()
+        resumed = client.post("/studies/demo/resume", content="budget: {trials: 8}").json()
         service.dispatcher.reconcile()
     assert (resumed["state"], resumed["spec"]["budget"]) == ("queued", {"trials": 8, "time": 60, "target": None})
     assert jobs_api.started() == ["demo", "demo"]

@@ -1,7 +1,10 @@
 import csv
 import io
+import sqlite3
 import zipfile
+from contextlib import closing
 
+import httpx
 import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
@@ -18,7 +21,7 @@ from paceline.search.tracking.links import save_run_ids
 from paceline.search.trials import Trial
 from tests.api import made_up
 from tests.api.served import read_events
-from tests.api.stand_in import AUTHORISED
+from tests.api.stand_in import AUTHORISED, listening, new_service
 from tests.search import written
 
 
@@ -41,6 +44,21 @@ def test_a_study_of_a_newer_format_does_not_hide_the_others(client):
     written.admit("new").set("format", 99)
     assert [study["name"] for study in client.get("/studies").json()] == ["old"]
     assert client.get("/studies/new").status_code == 409
+
+
+def test_a_database_that_fails_gets_503_and_the_service_stays_up(tmp_path, monkeypatch, jobs_api):
+    monkeypatch.setenv("PACELINE_STORAGE", f"sqlite:///{tmp_path}/studies.db")
+    with (
+        listening(new_service(jobs_api)) as url,
+        httpx.Client(base_url=url, headers=AUTHORISED, trust_env=False) as api,
+    ):
+        assert api.post("/studies", json=EXAMPLE_SPEC, timeout=60).status_code == 202
+        with closing(sqlite3.connect(tmp_path / "studies.db")) as database:
+            database.execute("DROP TABLE studies")
+        response = api.get("/studies")
+        assert response.status_code == 503
+        assert response.json()["detail"] == "the storage does not answer: no such table: studies"
+        assert api.get("/healthz").status_code == 200
 
 
 def test_pages_of_sorted_trials_join_up(client):

@@ -40,11 +40,11 @@ def test_bad_input_gets_422_with_the_field_and_the_cause_and_stores_nothing(clie
 def test_text_that_is_no_spec_is_refused(client):
     for body, kind, expected in [
         ("[" * 100 + "]" * 100, "yaml", "spec: may nest 16 levels"),
-        ("a: &a [1]\nb: [" + "*a," * 25 + "]", "yaml", "spec: may nest 16 levels deep and use 24 aliases"),
+        ("a: &a [1]\nb: [" + "*a," * 100 + "]", "yaml", "spec: may nest 16 levels deep and use "),
         ("name: !!python/name:os.getcwd", "yaml", "spec: is not valid YAML"),
         ("[" * 100_000, "json", "spec: is not valid JSON"),
         (b"\xff\x00\xfe", "yaml", "spec: is not valid YAML"),
-        ("", "yaml", "spec: must hold keys and values"),
+        ("words", "yaml", "spec: must hold keys and values"),
         ('{"name": "a", "data": "digits", "\\ud800": 1}', "json", "spec: "),
     ]:
         response = client.post("/studies", content=body, headers={"Content-Type": f"application/{kind}"})

@@ -1,0 +1,249 @@
+"""One real `paceline serve`, with its own Ray head and MLflow UI, through a whole working day."""
+
+import io
+import ipaddress
+import json
+import signal
+import subprocess
+import zipfile
+from contextlib import suppress
+
+import httpx
+import numpy as np
+import psutil
+import pytest
+import yaml
+from playwright.sync_api import expect
+from ray._private import services
+from ray._private.utils import get_num_cpus
+
+from paceline.api.embedded.resident import is_alive
+from paceline.api.embedded.stack import running_stack
+from paceline.api.listening import listen
+from paceline.models.data.loading import load
+from paceline.models.errors import InputError
+from paceline.search.studies import Studies
+from tests.api.served import SCRIPTS, Served, chromium, read_events, sign_in, until
+
+cluster = pytest.mark.cluster
+
+TINY = {
+    "data": "digits",
+    "params": {"eta": {"low": 0.02, "high": 0.2, "log": True}, "depth": 4, "width": 4, "epochs": 2, "head": "softmax"},
+    "pruner": "none",
+    "budget": {"trials": 3},
+    "confirm": {"top": 1, "seeds": 2},
+    "resources": {"device": "cpu", "workers": 1, "threads": 1},
+}
+ENDLESS = TINY | {"budget": {"trials": 50_000}, "sampler": "random", "confirm": None}
+HOG = ENDLESS | {"name": "hog", "resources": {"device": "cpu", "workers": 1, "threads": min(get_num_cpus(), 255)}}
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    with Served(tmp_path_factory.mktemp("served") / "home", OMP_WAIT_POLICY="passive").start() as served:
+        # First, since its driver waits a minute for a large enough node to join.
+        served.client.post("/studies", json=TINY | {"name": "greedy", "resources": {"threads": 256}})
+        yield served
+
+
+def reaches(served, name, condition):
+    def check():
+        study = served.client.get(f"/studies/{name}").json()
+        assert condition(study) or study["state"] != "failed", served.client.get(f"/studies/{name}/logs").text
+        return condition(study) and study
+
+    return until(check, 300)
+
+
+def in_state(served, name, state):
+    return reaches(served, name, lambda study: study["state"] == state)
+
+
+def trains_on(served, name):
+    done = served.client.get(f"/studies/{name}").json()["counts"]["complete"]
+    return reaches(served, name, lambda study: study["counts"]["complete"] > done)
+
+
+def driver_of(served, name):
+    return Studies(str(served.home / "optuna.log")).get(name).status().driver
+
+
+def runs_in_mlflow(served, name):
+    mirror = reaches(served, name, lambda study: (study["mlflow"] or {}).get("caught_up"))["mlflow"]
+    search = {"experiment_ids": [mirror["experiment_id"]]}
+    answer = httpx.post(f"{served.mlflow_url}/api/2.0/mlflow/runs/search", json=search, timeout=180, trust_env=False)
+    return {run["info"]["run_id"]: run for run in answer.json()["runs"]}
+
+
+@cluster
+def test_a_posted_study_and_the_same_through_ray_job_submit_agree_and_reach_mlflow(served, tmp_path):
+    (tmp_path / "study.yaml").write_text(yaml.safe_dump(TINY | {"name": "submitted"}))
+    ray = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(served.home / "serve/ray-token")}
+    command = [SCRIPTS / "ray", "job", "submit", "--address", served.ray_url, "--"]
+    with subprocess.Popen(
+        [*command, "paceline", "run", tmp_path / "study.yaml"],
+        env=served.environment | ray,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as job:
+        accepted = served.client.post("/studies", json=TINY | {"name": "posted"})
+        assert accepted.status_code == 202
+        with served.client.stream("GET", f"{accepted.headers['location']}/events") as stream:
+            events = list(read_events(stream.iter_lines()))
+        output = job.communicate()[0]
+    assert job.returncode == 0, output
+
+    kind, posted = events[-1]
+    assert (kind, posted["state"], posted["best"]["test_error"]["seeds"]) == ("end", "finished", 2), posted["reason"]
+    assert sorted(data["number"] for kind, data in events if kind == "trial") == [0, 1, 2]
+    submitted = in_state(served, "submitted", "finished")
+    for key in ("number", "params", "value"):
+        assert submitted["best"][key] == pytest.approx(posted["best"][key])
+    for name in ("posted", "submitted"):
+        runs = runs_in_mlflow(served, name)
+        assert [run["info"]["status"] for run in runs.values()] == ["FINISHED"] * 4
+        winner = served.client.get(f"/studies/{name}/trials/{posted['best']['number']}").json()
+        metrics = runs[winner["mlflow_url"].rpartition("/")[2]]["data"]["metrics"]
+        assert {metric["key"]: metric["value"] for metric in metrics}["val_loss"] == pytest.approx(winner["value"])
+    until(lambda: "study posted finished" in served.client.get("/studies/posted/logs").text)
+
+    from paceline.models.predictor import Predictor
+
+    zipfile.ZipFile(io.BytesIO(served.client.get("/studies/posted/model").content)).extractall(tmp_path / "model")
+    test = load("digits")[1]()
+    error = np.mean(np.asarray(Predictor.load(tmp_path / "model").predict(test.x)) != test.y)
+    assert error == pytest.approx(posted["best"]["test_error"]["ensemble"])
+
+
+@cluster
+@pytest.mark.needs_program("chromium")
+def test_a_study_on_uploaded_data_goes_from_the_form_to_the_mlflow_ui(served, tmp_path):
+    digits = load("digits")[0]
+    np.savez(tmp_path / "mine.npz", x=digits.x[:400], y=digits.y[:400])
+    with chromium() as browser:
+        page = browser.new_page()
+        page.context.set_default_timeout(300_000)
+        # MLflow's page is not ours, and the test must need no network.
+        page.context.route(lambda url: not url.startswith("http://127.0.0.1:"), lambda route: route.abort())
+        sign_in(page, served.url, served.token)
+        page.get_by_role("link", name="Start a study").click()
+        page.get_by_label("Spec").fill(yaml.safe_dump(TINY | {"name": "from-the-page"}))
+        with page.expect_response("**/datasets"):
+            page.get_by_label("Your own data").set_input_files(tmp_path / "mine.npz")
+        expect(page.get_by_label("Your own data")).to_be_enabled(timeout=60_000)
+        page.get_by_role("button", name="Start study").click()
+        page.locator("h1 .pill:is(.finished, .failed)").wait_for()
+        study = served.client.get("/studies/from-the-page").json()
+        assert study["state"] == "finished", study["reason"]
+        assert study["spec"]["data"]["path"].startswith("upload:")
+        expect(page.locator(".tiles")).to_contain_text(f"{study['best']['test_error']['mean']:.2%}")
+
+        with page.expect_popup() as popup:
+            page.get_by_role("link", name="Open in MLflow").click()
+        run_id = served.client.get("/studies/from-the-page").json()["mlflow"]["run_id"]
+        popup.value.get_by_text(run_id).first.wait_for()
+        popup.value.get_by_text("from-the-page").first.wait_for()
+
+
+@cluster
+def test_a_study_that_no_node_can_hold_fails_with_the_reason(served):
+    assert "256 CPU cores" in in_state(served, "greedy", "failed")["reason"]
+
+
+@cluster
+def test_every_port_is_on_loopback_and_neither_ray_nor_mlflow_serves_a_stranger(served):
+    listening = set()
+    for process in served.processes():
+        with suppress(psutil.NoSuchProcess):
+            listening |= {found.laddr for found in process.net_connections() if found.status == psutil.CONN_LISTEN}
+    assert {served.port, httpx.URL(served.ray_url).port, httpx.URL(served.mlflow_url).port} <= {a[1] for a in listening}
+    assert {ip for ip, _ in listening if not ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback} == set()
+
+    with httpx.Client(timeout=180, trust_env=False) as stranger:
+        assert stranger.get(f"{served.ray_url}/api/jobs/").status_code == 401
+        experiment = f"{served.mlflow_url}/api/2.0/mlflow/experiments/get?experiment_id=0"
+        assert stranger.get(experiment, headers={"Origin": served.mlflow_url}).status_code == 200
+        for headers in ({"Origin": served.url}, {"Origin": "null"}, {"Host": "rebound.test"}):
+            assert stranger.get(experiment, headers=headers).status_code == 403
+        assert stranger.get(f"{served.mlflow_url}/ajax-api/3.0/mlflow/assistant/config").status_code == 403
+        ray_token = (served.home / "serve/ray-token").read_text()
+        jobs = stranger.get(f"{served.ray_url}/api/jobs/", headers={"Authorization": f"Bearer {ray_token}"})
+    shown = json.dumps(jobs.json()) + served.output.read_text()
+    assert "paceline-greedy" in shown and served.token not in shown and ray_token not in shown
+
+
+@cluster
+def test_a_job_joins_the_services_own_ray_though_the_machine_has_others(served, monkeypatch):
+    [head] = [process for process in served.processes() if process.name() == "raylet"]
+    monkeypatch.setenv("RAY_TMPDIR", head.environ()["RAY_TMPDIR"])
+    monkeypatch.setattr(services, "find_gcs_addresses", lambda: ["one:1", "another:2"])
+    assert f"--gcs-address={services.get_ray_address_from_environment('auto', None)}" in head.cmdline()
+
+
+@cluster
+def test_a_running_study_outlives_a_killed_service(served):
+    served.client.post("/studies", json=HOG)
+    in_state(served, "hog", "running")
+    before = driver_of(served, "hog"), served.token, served.ray_url, served.mlflow_url
+    served.process.kill()
+    served.process.wait()
+    served.start()
+    assert trains_on(served, "hog")["state"] == "running"
+    assert (driver_of(served, "hog"), served.token, served.ray_url, served.mlflow_url) == before
+
+
+@cluster
+def test_a_study_waits_while_the_cluster_is_busy_and_fails_with_the_reason_when_its_job_is_killed(served):
+    served.client.post("/studies", json=HOG)
+    in_state(served, "hog", "running")
+    served.client.post("/studies", json=ENDLESS | {"name": "next"})
+    assert reaches(served, "next", lambda study: "CPU core" in (study["reason"] or ""))["state"] == "queued"
+    served.client.post("/studies/hog/stop")
+    assert in_state(served, "hog", "stopped")["counts"]["running"] == 0
+    trains_on(served, "next")
+
+    psutil.Process(driver_of(served, "next").pid).kill()
+    until(lambda: "SIGKILL" in (served.client.get("/studies/next").json()["reason"] or ""))
+    assert served.client.get("/studies/next").json()["state"] == "failed"
+
+
+@cluster
+def test_a_study_resumes_and_ctrl_c_stops_it_and_leaves_no_process(served):
+    served.client.post("/studies", json=HOG)
+    trials = reaches(served, "hog", lambda study: study["counts"]["complete"])["counts"]["complete"]
+    served.client.post("/studies/hog/stop")
+    in_state(served, "hog", "stopped")
+    assert served.client.post("/studies/hog/resume", json={"budget": {"trials": 60_000}}).status_code == 202
+    trains_on(served, "hog")
+
+    processes = served.processes()
+    with served.client.stream("GET", "/studies/hog/events"):
+        served.process.send_signal(signal.SIGINT)
+        assert served.process.wait(120) == 0, served.output.read_text()
+    assert [process.cmdline() for process in processes + served.processes() if is_alive(process)] == []
+    assert "Traceback" not in served.output.read_text()
+    study = Studies(str(served.home / "optuna.log")).get("hog")
+    assert (study.status().state, study.spec.budget.trials) == ("stopped", 60_000)
+    assert len(study.trials()) > trials
+
+
+def test_configured_servers_are_used_and_links_hold_no_password(monkeypatch, jobs_api, home):
+    monkeypatch.setenv("RAY_ADDRESS", jobs_api.url)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://user:password@mlflow.test:5000/")
+    monkeypatch.delenv("PACELINE_MLFLOW_URL", raising=False)
+    with running_stack() as stack:
+        assert (stack.jobs.address, stack.mlflow_url, stack.head) == (jobs_api.url, "http://mlflow.test:5000", None)
+    monkeypatch.setenv("PACELINE_MLFLOW_URL", "https://public.test/mlflow/")
+    with running_stack() as stack:
+        assert stack.mlflow_url == "https://public.test/mlflow"
+    assert not home.exists()
+
+
+def test_bad_settings_are_named_before_anything_starts(monkeypatch):
+    with listen("127.0.0.1", 0) as taken, pytest.raises(InputError, match="cannot listen"):
+        listen(*taken.getsockname())
+    monkeypatch.setenv("RAY_ADDRESS", "auto")
+    with pytest.raises(InputError, match="RAY_ADDRESS: give the Jobs API's address"), running_stack():
+        pass
