@@ -4,25 +4,26 @@ import logging
 import queue
 import tempfile
 import threading
-import time
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 import ray
 from ray import tune
+from ray._private import ray_constants
 from ray.exceptions import RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from paceline.search import cluster
 from paceline.search.messages import Reply, Request, StudyFailed
-from paceline.search.placement import Node, Placement, place
+from paceline.search.nodes import await_node
+from paceline.search.placement import Placement
 from paceline.search.problem import Problem
 from paceline.search.store import Store
 from paceline.search.worker import Brief, Relay, Worker, check_store
 
-NODE_SECONDS = 60.0  # how long to wait for a node that no autoscaler will add
 TUNE_SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # Optuna's storage holds the results
     "TUNE_GLOBAL_CHECKPOINT_S": "86400",  # and nothing is ever restored from Tune's state
@@ -70,27 +71,16 @@ class Fleet:
         self._thread.join(timeout)
 
     def _run(self) -> None:
+        # A study asks for more workers than are up, which a cluster that cannot grow would print as an error.
+        events, ray_constants.AUTOSCALER_EVENTS = ray_constants.AUTOSCALER_EVENTS, 0
         try:
             with cluster.connect() as private:
-                if placement := self._await_nodes(private):
-                    self._events.put(placement)
-                    self._tune(placement, private)
+                if placement := await_node(self._problem.space.spec, private, self._closing, self._events.put):
+                    self._tune(placement)
         except Exception as error:
             self._events.put(error)
-
-    def _await_nodes(self, private: bool, placement: Placement | None = None) -> Placement | None:
-        """Returns once a node that can hold a worker is up or can be added, or None if the study ends first."""
-        deadline = time.monotonic() + (0 if private else NODE_SECONDS)
-        while not self._closing.is_set():
-            nodes, scalable = [node["Resources"] for node in ray.nodes() if node["Alive"]], _scalable_nodes()
-            wanted = placement or place(self._problem.space.spec, nodes, scalable, private)
-            if any(map(wanted.holds, [*nodes, *scalable])):
-                return wanted
-            if time.monotonic() >= deadline:
-                where = "this machine does not have" if private else "no node of the cluster has, and none can be added"
-                raise StudyFailed(f"a worker needs {wanted.describe()}, which {where}")
-            self._closing.wait(0.5)
-        return None
+        finally:
+            ray_constants.AUTOSCALER_EVENTS = events
 
     def _check_store(self, placement: Placement, token: str) -> None:
         self._store.put("probe", token.encode())
@@ -105,14 +95,12 @@ class Fleet:
                 if problem := ray.get(probe):
                     raise StudyFailed(problem)
 
-    def _tune(self, placement: Placement, private: bool) -> None:
+    def _tune(self, placement: Placement) -> None:
         space, token = self._problem.space, uuid4().hex
         self._check_store(placement, token)
         here = _on(ray.get_runtime_context().get_node_id())
         self._relay = ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy=here)(Relay).remote()
         threading.Thread(target=self._pump, daemon=True, name="relay").start()
-        if not private:
-            threading.Thread(target=self._watch_nodes, args=(placement,), daemon=True, name="nodes").start()
         brief = Brief(space.spec, space.model, self._store, token, placement.gpu, placement.threads)
         worker = tune.with_parameters(Worker, brief=brief, dataset=self._problem.dataset, relay=self._relay)
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # it warns of unplaced workers, which are meant
@@ -148,13 +136,6 @@ class Fleet:
             for request in requests:
                 self._events.put(request)
 
-    def _watch_nodes(self, placement: Placement) -> None:
-        try:
-            while not self._closing.wait(5):
-                self._await_nodes(False, placement)
-        except Exception as error:
-            self._events.put(error)
-
 
 class _Unsaved:
     """Tune pickles its stopper and callbacks for a restore that paceline never asks for."""
@@ -179,7 +160,9 @@ class _Watcher(_Unsaved, tune.Callback):
         self._fleet = fleet
 
     def on_trial_recover(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        lines = [line.strip() for line in (trial.get_error() or "").splitlines() if line.strip()]
+        # `trial.get_error` reads a copy that Tune makes only when it saves its state.
+        report = Path(trial.error_file).read_text(errors="replace") if trial.error_file else ""
+        lines = [line.strip() for line in report.splitlines() if line.strip()]
         self._fleet._events.put(Lost(trial.trial_id, (lines or ["no cause is known"])[-1][:400]))
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
@@ -189,8 +172,3 @@ class _Watcher(_Unsaved, tune.Callback):
 
 def _on(node_id: str) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node_id, soft=False)
-
-
-def _scalable_nodes() -> list[Node]:
-    config = ray._private.state.state.get_cluster_config()
-    return [dict(group.resources) for group in config.node_group_configs if group.max_count] if config else []

@@ -33,16 +33,22 @@ class Placement:
         return min(int(node.get(name, 0) // amount) for name, amount in self.resources.items() if amount)
 
 
-def place(spec: StudySpec, nodes: Sequence[Node], scalable: Sequence[Node], fixed: bool) -> Placement:
-    """`scalable` are the kinds of node that an autoscaler can add. A `fixed` cluster never grows."""
-    asked, kinds = spec.resources, [*nodes, *scalable]
-    device = asked.device if asked.device != "auto" else os.environ.get("PACELINE_DEVICE") or "auto"
+def cluster_device() -> str:
+    """What the cluster's operator chose for studies that leave the device open."""
+    device = os.environ.get("PACELINE_DEVICE") or "auto"
     if device not in ("auto", "cpu", "gpu"):
         raise StudyFailed(f"PACELINE_DEVICE: expected auto, cpu or gpu, got {device!r}")
-    gpu = device == "gpu" or (device == "auto" and any(node.get("GPU") for node in kinds))
+    return device
+
+
+def place(spec: StudySpec, nodes: Sequence[Node], gpus_may_come: bool, fixed: bool) -> Placement:
+    """`gpus_may_come` from an autoscaler that has not refused them. A `fixed` cluster never grows."""
+    asked = spec.resources
+    device = asked.device if asked.device != "auto" else cluster_device()
+    gpu = device == "gpu" or (device == "auto" and (gpus_may_come or any(node.get("GPU") for node in nodes)))
     trials = max(spec.budget.trials or MAX_TRIALS, spec.confirm.top * spec.confirm.seeds if spec.confirm else 1)
     useful = asked.workers or (math.ceil(trials / TRIALS_PER_GPU) if gpu else trials)
-    cores = min((int(node["CPU"]) for node in kinds if node.get("CPU")), default=1)
+    cores = min((int(node["CPU"]) for node in nodes if node.get("CPU")), default=1)
     threads = asked.threads or (1 if gpu else max(1, cores // min(useful, WORKERS_PER_NODE)))
     present = min(useful, sum(map(Placement(gpu, threads, 0, 0).holds, nodes)))
     workers = present if fixed else asked.workers or max(present, min(useful, MOST_TO_ADD))

@@ -3,12 +3,20 @@
 import os
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 from paceline.models.home import home
+
+
+@cache
+def _file_system(root: str) -> tuple[Any, str]:
+    """Opening a bucket looks up its region and the credentials, so all of a store's folders share one client."""
+    from pyarrow import fs
+
+    return fs.FileSystem.from_uri(root) if "://" in root else (fs.LocalFileSystem(), root)
 
 
 @dataclass(frozen=True)
@@ -26,11 +34,9 @@ class Store:
     def __truediv__(self, name: str) -> "Store":
         return Store(self.root, f"{self.folder}/{name}")
 
-    @cached_property
+    @property
     def _place(self) -> tuple[Any, str]:
-        from pyarrow import fs
-
-        files, path = fs.FileSystem.from_uri(self.root) if "://" in self.root else (fs.LocalFileSystem(), self.root)
+        files, path = _file_system(self.root)
         return files, path.rstrip("/") + self.folder
 
     def put(self, name: str, content: bytes) -> None:
