@@ -1,0 +1,2 @@
+# Without this file in its HOME, a Ray head asks three clouds' metadata addresses where it runs.
+{}
