@@ -8,7 +8,7 @@ from optuna.exceptions import ExperimentalWarning
 from paceline.search.spec import StudySpec
 
 FACTOR = 3  # each rung lies this many times later than the last, and keeps one trial in this many
-GRACE_SHARE = 0.1  # of the epochs, unless the spec gives `grace`
+GRACE_SHARE = 0.25  # of the epochs, unless the spec gives `grace`. Earlier losses say next to nothing of the last
 
 
 def make_sampler(spec: StudySpec, existing: int) -> samplers.BaseSampler:

@@ -156,7 +156,8 @@ class StudySpec(Section):
     maximize: list[str] = Field([], max_length=4, description="Objectives of which more is better")
     constraints: dict[str, Limit] = Field({}, max_length=16, description="Limits on metrics that a winner must meet")
     sampler: Literal["tpe", "gp", "cmaes", "qmc", "random", "grid", "nsga2"] = "tpe"
-    pruner: Literal["asha", "hyperband", "median", "none"] = "asha"
+    # Well regularised trials trail until the rate is annealed, so every pruner loses winners: docs/search-quality.md.
+    pruner: Literal["asha", "hyperband", "median", "none"] = Field("none", description="asha if grace is given")
     grace: int | None = Field(None, ge=1, description="Epochs before a trial can first be pruned")
     folds: int = Field(1, ge=1, le=20, description="Above 1, validate over this many folds")
     baseline: dict[str, Value] = Field({}, description="Settings to beat: the first trial, never pruned")
@@ -166,6 +167,11 @@ class StudySpec(Section):
     confirm: Confirmation = Confirm()
     resources: Resources = Resources()
     seed: int = Field(0, ge=0, lt=2**31)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _grace_asks_for_pruning(cls, content: Any) -> Any:
+        return {"pruner": "asha", **content} if isinstance(content, Mapping) and content.get("grace") else content
 
     def sign(self, objective: str) -> int:
         """The factor that makes less of an objective better."""
