@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from paceline.api.recent import Recent
-from paceline.api.table import ordered
+from paceline.api.table import ordered, row
 from paceline.models.errors import InputError
 from paceline.search import plots
 from paceline.search.spec import NAME
@@ -26,8 +26,9 @@ _DRAWING = threading.Lock()  # plots change Python's warning filters, which all 
 
 
 class Snapshot:
-    def __init__(self, study: Study, mlflow_url: str | None) -> None:
+    def __init__(self, study: Study, mlflow_url: str | None, last: "Snapshot | None") -> None:
         self.study, self._mlflow_url = study, mlflow_url
+        self._rows: dict[int, str] = last._rows if last and last.study is study else {}  # of trials that have ended
         while True:  # so that a study which ends between these reads is not shown as ended without its last trials
             self.attrs, state = study.attrs(), study.status().state
             self.trials = study.trials()
@@ -39,6 +40,13 @@ class Snapshot:
         self.summary["mlflow_url"] = self.run_url((self.attrs.get("mlflow") or {}).get("run_id"))
         self.body = json.dumps(self.summary).encode()
         self.select = lru_cache(16)(partial(_select, self.trials))
+
+    def row_json(self, trial: Trial) -> str:
+        if not trial.finished:
+            return json.dumps(row(trial))
+        if trial.number not in self._rows:
+            self._rows[trial.number] = json.dumps(row(trial))
+        return self._rows[trial.number]
 
     def run_url(self, run_id: str | None) -> str | None:
         mirror: Mapping[str, Any] = self.attrs.get("mlflow") or {}
@@ -92,7 +100,7 @@ class Snapshots:
         # Trials change only under a driver, which also changes the attributes.
         if last and not last.active and last.attrs == study.attrs():
             return last
-        return Snapshot(study, self._mlflow_url)
+        return Snapshot(study, self._mlflow_url, last)
 
     def _draw(self, name: str, kind: str, last: tuple[Any, bytes] | None) -> tuple[Any, bytes]:
         study = self._studies.get(name)

@@ -56,7 +56,8 @@ export function plotsPanel(path, signal, onTrial) {
     const wanted = version;
     plot.busy = true;
     try {
-      const text = await (await request(`${path}/plots/${plot.kind}`)).text();
+      const [response] = await Promise.all([request(`${path}/plots/${plot.kind}`), plotly()]);
+      const text = await response.text();
       if (text !== plot.text && !signal.aborted) await show(plot, JSON.parse(text));
       Object.assign(plot, { text, version: wanted });
     } catch (error) {
@@ -67,7 +68,6 @@ export function plotsPanel(path, signal, onTrial) {
   }
 
   async function show(plot, figure) {
-    if (figure) await plotly();
     plot.note.textContent = plot.absent;
     [plot.canvas.hidden, plot.note.hidden] = [!figure, Boolean(figure)];
     if (!figure) return;

@@ -50,8 +50,9 @@ async def list_trials(
     if format == "csv" or (format is None and request.headers.get("accept", "").startswith("text/csv")):
         lines = as_csv(trials[offset:][:limit], await asyncio.to_thread(columns, snapshot.trials))
         return StreamingResponse(lines, media_type="text/csv", headers=_attachment(f"{name}.csv"))
-    rows = [row(trial) for trial in trials[offset : offset + (limit or PAGE)]]
-    return Response(json.dumps({"total": len(trials), "offset": offset, "trials": rows}), media_type="application/json")
+    rows = ", ".join(map(snapshot.row_json, trials[offset : offset + (limit or PAGE)]))
+    page = f'{{"total": {len(trials)}, "offset": {offset}, "trials": [{rows}]}}'
+    return Response(page, media_type="application/json")
 
 
 @router.get("/trials/{number}", response_model=TrialDetail)

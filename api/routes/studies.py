@@ -1,7 +1,6 @@
 """Starting, watching, stopping, resuming and deleting studies."""
 
 import asyncio
-import json
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
@@ -16,7 +15,6 @@ from paceline.api.problems import refusals
 from paceline.api.schemas import EXAMPLE_SPEC, Resumption, Summary
 from paceline.api.service import Name, Served, Service
 from paceline.api.snapshots import LIFE, Snapshot
-from paceline.api.table import row
 from paceline.search.spec import SpecError, StudySpec, problems
 from paceline.search.specfile import parse_text
 from paceline.search.studies import UnknownStudy
@@ -138,7 +136,7 @@ async def _events(service: Service, snapshot: Snapshot) -> AsyncIterator[bytes]:
         while not service.closing.is_set():
             watched = [snapshot.trials[number] for number in unfinished] + snapshot.trials[known:]
             known, unfinished = len(snapshot.trials), [trial.number for trial in watched if not trial.finished]
-            news = [event(b"trial", json.dumps(row(trial)).encode()) for trial in watched if trial.finished]
+            news = [event(b"trial", snapshot.row_json(trial).encode()) for trial in watched if trial.finished]
             if snapshot.body != last_body:
                 news.append(event(b"status", snapshot.body))
             if news or time.monotonic() - last_sent > KEEP_ALIVE:

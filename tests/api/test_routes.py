@@ -92,6 +92,22 @@ def test_csv_holds_every_trial_and_its_text_stays_text(client):
     assert [rows[60][key] for key in ("params.kind", "params.shift", "reason")] == ["'=1+1", "-2.5", '\'@a,"b"\nc']
 
 
+def test_a_trials_row_follows_it_to_its_end_and_not_into_a_new_study_of_that_name(client):
+    def states():
+        return [trial["state"] for trial in client.get("/studies/demo/trials").json()["trials"]]
+
+    study = written.admit()
+    written.set_state(study, "running")
+    number = written.start(study)
+    assert states() == ["running"]
+    written.end(study, number)
+    written.set_state(study, "stopped")
+    assert states() == ["complete"]
+    study.delete()
+    written.add(written.admit(), "pruned")
+    assert states() == ["pruned"]
+
+
 def test_links_lead_to_mlflows_public_address(client):
     study = made_up.study("demo", 3)
     study.set("mlflow", {"experiment_id": "7", "run_id": "parent", "caught_up": True})
