@@ -22,9 +22,9 @@ from paceline.search.spec import StudySpec
 
 PAGE = Path(__file__).parent / "page"
 
-# Plotly compiles its WebGL programs with eval, and writes inline styles.
+# Plotly writes inline styles.
 _POLICY = (
-    "default-src 'self'; script-src 'self' 'unsafe-eval'; style-src 'self' 'unsafe-inline'; "
+    "default-src 'self'; style-src 'self' 'unsafe-inline'; "
     "img-src 'self' data: blob:; frame-ancestors 'none'; base-uri 'none'; form-action 'none'"
 )
 _HEADERS = [

@@ -26,8 +26,7 @@ export async function draw(element, { data, layout }) {
   const colour = (name) => style.getPropertyValue(name).trim();
   const axis = { gridcolor: colour("--line"), zerolinecolor: colour("--line"), automargin: true };
   const logTicks = layout.yaxis?.type === "log" && { nticks: 4, minorloglabels: "complete" };
-  const isParallel = data[0].type === "parcoords";
-  if (isParallel && dark.matches) data[0].line.reversescale = !data[0].line.reversescale; // the best lines stay boldest
+  if (data[0].type === "heatmap") data[0].colorscale = [[0, colour("--hover")], [1, "#2563eb"]];
   const themed = {
     ...layout,
     title: undefined,
@@ -35,7 +34,7 @@ export async function draw(element, { data, layout }) {
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
     font: { family: style.fontFamily, size: 12, color: colour("--text") },
-    margin: isParallel ? { l: 60, r: 40, t: 24, b: 50 } : { l: 50, r: 10, t: 12, b: 42 },
+    margin: { l: 50, r: 10, t: 12, b: 42 },
     xaxis: { ...layout.xaxis, ...axis },
     yaxis: { ...layout.yaxis, ...axis, ...logTicks },
   };

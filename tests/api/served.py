@@ -85,10 +85,7 @@ class Served:
 @contextmanager
 def chromium():
     with sync_playwright() as playwright:
-        # Parallel coordinates need WebGL, which a machine without a GPU has only in software.
-        browser = playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), args=["--enable-unsafe-swiftshader"]
-        )
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         yield browser
         browser.close()
 
