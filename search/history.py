@@ -44,7 +44,9 @@ class History:
             del self._ended[:-RECENT]
 
     def shown(self, unfinished: list[FrozenTrial]) -> list[FrozenTrial]:
-        if self._is_tpe:  # its cost grows with the running trials too, and a cluster runs hundreds
-            unfinished = unfinished[-RUNNING:]
+        if self._is_tpe:
+            # Its cost grows with the running trials too, and a cluster runs hundreds. The oldest stays, because Optuna
+            # learns the joint search space only from trials that are newer than the oldest it has seen running.
+            unfinished = unfinished[:1] + unfinished[-RUNNING:]
         trials = {trial.number: trial for trial in (*self._best, *self._ended, *unfinished)}
         return [trials[number] for number in sorted(trials)]

@@ -4,10 +4,12 @@ from statistics import fmean
 
 import pytest
 
+from paceline.search import history
 from paceline.search.spec import Budget
 from tests.benchmarks.curves import Synthetic
 from tests.benchmarks.quality import best, endless, random_search, search, within
 from tests.benchmarks.simulated import usps_spec
+from tests.search.simulation import Simulation, spec_of
 
 EPOCHS = 8
 SPEC = usps_spec(f"params.epochs={EPOCHS}")
@@ -28,3 +30,12 @@ def test_trial_that_trails_until_the_annealing_is_lost_only_if_pruning_was_asked
     spec = endless(usps_spec(f"params.epochs={EPOCHS}", *changes), 0, budget=Budget(trials=6))
     rounds = search(spec, curve, 1, [{"lambda2": 1e-5}] * 5 + [{"lambda2": 1e-2}])
     assert best(within(rounds, 6 * EPOCHS)).loss == (0.1 if kept else 0.5)
+
+
+def test_tpe_draws_parameters_jointly_when_more_trials_run_than_it_is_shown(monkeypatch):
+    monkeypatch.setattr(history, "RUNNING", 2)
+    simulation = Simulation(spec_of(pruner="none", budget={"trials": 40}), slots=12)
+    simulation.step()
+    simulation.slots = 24  # these are still running when the first end
+    last = simulation.run().study.optuna().trials[24]
+    assert any(key.startswith("tpe:relative_params") for key in last.system_attrs)
