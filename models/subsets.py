@@ -117,9 +117,9 @@ class DeviceData:
         from safetensors.torch import load, save
 
         if name not in self._shared:
-            stored = self._shelf.get(name) if self._shelf else None
+            stored = self._shelf.get(name) if self._shelf is not None else None
             state = load(stored) if stored else compute()
-            if self._shelf and not stored:
+            if self._shelf is not None and not stored:
                 self._shelf.put(name, save(state))
             self._shared = dict([*self._shared.items()][-15:]) | {name: state}
         return self._shared[name]

@@ -8,14 +8,14 @@ from safetensors.torch import load, save
 
 from paceline.models.cohort import Metrics
 from paceline.models.engine import State
+from paceline.models.predictor import join, separate
 
 FORMAT = 1
 
 
 def pack(states: list[State], curve: list[Metrics]) -> bytes:
-    header = json.dumps({"format": FORMAT, "folds": len(states), "curve": curve}).encode()
-    tensors = {f"{fold}/{name}": tensor for fold, state in enumerate(states) for name, tensor in state.items()}
-    return save(tensors | {"header": torch.frombuffer(bytearray(header), dtype=torch.uint8)})
+    header = json.dumps({"format": FORMAT, "curve": curve}).encode()
+    return save(join(states) | {"header": torch.frombuffer(bytearray(header), dtype=torch.uint8)})
 
 
 def unpack(content: bytes | None) -> tuple[list[State], list[Metrics]]:
@@ -25,8 +25,4 @@ def unpack(content: bytes | None) -> tuple[list[State], list[Metrics]]:
     except SafetensorError:
         return [], []
     header = json.loads(tensors.pop("header").numpy().tobytes())
-    states: list[State] = [{} for _ in range(header["folds"])]
-    for name, tensor in tensors.items():
-        fold, _, name = name.partition("/")
-        states[int(fold)][name] = tensor
-    return states, header["curve"]
+    return separate(tensors), header["curve"]

@@ -99,15 +99,18 @@ class Fleet:
         space, token = self._problem.space, uuid4().hex
         self._check_store(placement, token)
         here = _on(ray.get_runtime_context().get_node_id())
-        self._relay = ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy=here)(Relay).remote()
-        threading.Thread(target=self._pump, daemon=True, name="relay").start()
         brief = Brief(space.spec, space.model, self._store, token, placement.gpu, placement.threads)
-        worker = tune.with_parameters(Worker, brief=brief, dataset=self._problem.dataset, relay=self._relay)
+        supplies = [ray.put(brief), ray.put(self._problem.dataset)]  # each node fetches them once
+        relay = ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy=here)(Relay)
+        self._relay = relay.options(name=f"relay-{token}").remote(supplies)
+        pump = threading.Thread(target=self._pump, daemon=True, name="relay")
+        pump.start()
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # it warns of unplaced workers, which are meant
         try:
             with tempfile.TemporaryDirectory(prefix="paceline-") as folder, cluster.environment(TUNE_SETTINGS):
                 tune.Tuner(
-                    tune.with_resources(worker, placement.resources),
+                    Worker,
+                    param_space={"relay": f"relay-{token}", "resources": placement.resources},
                     tune_config=tune.TuneConfig(num_samples=placement.workers),
                     run_config=tune.RunConfig(
                         storage_path=folder,
@@ -118,10 +121,14 @@ class Fleet:
                         checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                     ),
                 ).fit()
-        finally:
-            ray.kill(self._relay)
-        if not self._closing.is_set():
-            raise StudyFailed("Ray Tune ended before the study did")
+            if not self._closing.is_set():
+                raise StudyFailed("Ray Tune ended before the study did")
+        except Exception as error:
+            self._events.put(error)
+        # Ray ends the whole process if any thread calls it after it has shut down.
+        self._closing.wait()
+        ray.kill(self._relay)
+        pump.join()
 
     def _pump(self) -> None:
         while not self._closing.is_set():

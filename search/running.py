@@ -10,7 +10,7 @@ from typing import Any
 from optuna.pruners import BasePruner
 from optuna.samplers import BaseSampler
 
-from paceline.search.cluster import check_address
+from paceline.search.cluster import check_address, restore_home
 from paceline.search.driver import Driver
 from paceline.search.lease import await_vacancy
 from paceline.search.problem import Problem
@@ -39,6 +39,7 @@ def run(
 
     Bad input raises `InputError` before Ray starts. A study that fails later is returned with its state and reason.
     """
+    restore_home()
     if isinstance(spec, str | Path):
         spec, own_folder = read_spec(spec)
         folder = folder or own_folder

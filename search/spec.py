@@ -1,6 +1,7 @@
 """A study's spec: the YAML file, the request body and the Python argument. Validating one runs no model code."""
 
 import re
+import reprlib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -217,7 +218,7 @@ def problems(error: ValidationError, root: type[BaseModel], prefix: str = "") ->
         elif len(place) > 1 and place[-1] in ("bool", "int", "float", "str") and root is StudySpec:
             place, cause = place[:-1], "expected a finite number, a word, true or false"
         elif item["type"] != "value_error":
-            cause = f"{cause[0].lower()}{cause[1:]}, got {item['input']!r:.60}"
+            cause = f"{cause[0].lower()}{cause[1:]}, got {reprlib.repr(item['input']):.80}"
         field = ".".join(part for part in [prefix, *place] if part and not part.startswith("<"))
         found.setdefault(field or "spec", cause)
     return list(found.items())[:20]

@@ -9,7 +9,6 @@ from typing import Any
 import ray
 from ray import tune
 
-from paceline.models.data.dataset import Dataset
 from paceline.models.model import Model
 from paceline.search.cluster import restore_home
 from paceline.search.messages import Reply, Request
@@ -25,13 +24,18 @@ IDLE_SECONDS = 0.05
 class Relay:
     """Carries requests to the coordinator, which lives in the driver, and its replies back."""
 
-    def __init__(self) -> None:
+    def __init__(self, supplies: list[Any]) -> None:
+        self._supplies = supplies
         self._inbox: asyncio.Queue[Request] = asyncio.Queue()
         self._callers: dict[str, asyncio.Future[Reply]] = {}
-        self._workers: dict[str, Any] = {}
+        self._workers: list[Any] = []
 
-    async def call(self, request: Request, actor: Any) -> Reply:
-        self._workers[request.worker] = actor
+    async def join(self, actor: Any) -> list[Any]:
+        """References to the `Brief` and the data."""
+        self._workers.append(actor)
+        return self._supplies
+
+    async def call(self, request: Request) -> Reply:
         reply = self._callers[request.worker] = asyncio.get_running_loop().create_future()
         self._inbox.put_nowait(request)
         return await reply
@@ -47,8 +51,8 @@ class Relay:
 
     async def dismiss(self) -> None:
         """Tune would wait for each worker's epoch to end, which can take minutes."""
-        for actor in self._workers.values():
-            ray.kill(actor)
+        while self._workers:
+            ray.kill(self._workers.pop())
 
 
 @dataclass(frozen=True)
@@ -78,9 +82,14 @@ def check_store(store: Store, token: str) -> str | None:
 
 
 class Worker(tune.Trainable):
-    def setup(self, config: dict[str, Any], brief: Brief, dataset: Dataset, relay: Any) -> None:  # type: ignore[override]
+    @classmethod
+    def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
+        return tune.PlacementGroupFactory([config["resources"]])
+
+    def setup(self, config: dict[str, Any]) -> None:
         restore_home()
-        self._relay, self._actor = relay, ray.get_runtime_context().current_actor
+        self._relay = ray.get_actor(config["relay"])
+        brief, dataset = ray.get(ray.get(self._relay.join.remote(ray.get_runtime_context().current_actor)))
         self._name = f"{self.trial_id}/{ray.get_runtime_context().get_actor_id()}"
         self._pending: Any = None
         self._asked = self._epoch_seconds = 0.0
@@ -124,7 +133,7 @@ class Worker(tune.Trainable):
                 self._receive(None)
 
     def _send(self) -> None:
-        self._pending = self._relay.call.remote(self._training.request(self._name), self._actor)
+        self._pending = self._relay.call.remote(self._training.request(self._name))
         self._asked = time.monotonic()
 
     def _receive(self, timeout: float | None) -> None:
@@ -134,5 +143,5 @@ class Worker(tune.Trainable):
 
     def _give_up(self, reason: str) -> None:
         """Fails the study, since another worker would fare no better."""
-        ray.get(self._relay.call.remote(Request(self._name, [], 0, fatal=reason), self._actor))
+        ray.get(self._relay.call.remote(Request(self._name, [], 0, fatal=reason)))
         raise RuntimeError(reason)

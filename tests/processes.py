@@ -109,7 +109,7 @@ class Run(Child):
         return status.driver and status.driver.pid == self.process.pid and status.state == "running"
 
     def result(self, status=0):
-        assert self.process.wait(360) == status, self.stderr
+        assert self.process.wait(360) == status and self.stdout, self.stderr
         return json.loads(self.stdout)
 
 

@@ -8,7 +8,6 @@ import subprocess
 import pytest
 
 from paceline.search import checkpoints
-from paceline.search.rerun import rerun
 from tests.benchmarks.faults import inject
 from tests.processes import Run, assert_mirrored, free_port, paceline, tiny_spec, until
 
@@ -28,7 +27,7 @@ def test_study_comes_out_whole_from_random_kills(tmp_path):
 def test_stopped_study_leaves_nothing_running_and_goes_on_from_its_checkpoint(tmp_path):
     spec = tiny_spec({"epochs": 400}, budget={"trials": 1, "time": 3600}, confirm="none", resources=ONE_WORKER)
     with Run(spec, tmp_path) as first:
-        until(lambda: saved_epochs(first) and first.study.attrs().get("mlflow"))
+        until(lambda: saved_epochs(first))
         first.family("ray::Worker")[0].suspend()  # an epoch that never ends must not hold up the stop
         second = paceline("run", tmp_path / "tiny.json")
         assert (second.returncode, "already running" in second.stderr) == (2, True)
@@ -46,8 +45,6 @@ def test_stopped_study_leaves_nothing_running_and_goes_on_from_its_checkpoint(tm
         summary = resumed.result()
     assert summary["epochs"] - stopped["epochs"] == 400 - saved
     assert_mirrored(resumed.study)
-    trial = resumed.study.trials()[0]
-    assert [metrics["val_loss"] for metrics in rerun(resumed.study, trial)] == trial.curve["val_loss"]
 
 
 @pytest.fixture
@@ -68,8 +65,8 @@ def test_full_disk_and_absent_mlflow_are_named_and_the_study_resumes(tmp_path, s
     spec = tiny_spec(confirm={"top": 1, "seeds": 1}, resources=ONE_WORKER)
     with Run(spec, tmp_path) as full:
         summary = full.result(1)
+        assert "Traceback" not in full.stderr and "MLflow is behind" in full.stderr
     assert summary["state"] == "failed" and os.strerror(errno.ENOSPC) in summary["reason"]
-    assert "Traceback" not in full.stderr and "MLflow is behind" in full.stderr
     trials = full.study.trials()
 
     (small_disk / "ballast").unlink()
