@@ -59,7 +59,7 @@ def trials(cluster, name):
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     with closing(Topology(compose_config(SETTINGS), tmp_path_factory.mktemp("cluster"))) as cluster:
-        for services in (["postgres"], ["head", "mlflow", "api"]):
+        for services in (["postgres", "head"], ["mlflow", "api"]):
             for service in services:
                 cluster.start(service)
             for service in services:
@@ -78,9 +78,8 @@ def story(cluster):
 
     cluster.start("worker", "worker-1")
     await_study(cluster, "spread", "a trial is complete", lambda study: study["counts"]["complete"])
-    # Held still, or it could finish the study while the second node starts.
-    (trainer,) = (process for process in cluster.processes("worker-1") if process.name().startswith("ray::Worker"))
-    trainer.suspend()
+    # Its largest process trains. That is held still, or it could finish the study while the second node starts.
+    max(cluster.processes("worker-1"), key=lambda process: process.memory_info().rss).suspend()
     cluster.start("worker", "worker-2")
     cluster.await_health("worker", "worker-2")
     seen.joined = await_study(cluster, "spread", "two workers train", lambda study: study["workers"] == 2)
