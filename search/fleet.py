@@ -98,7 +98,7 @@ class Fleet:
     def _tune(self, placement: Placement) -> None:
         space, token = self._problem.space, uuid4().hex
         self._check_store(placement, token)
-        here = _on(ray.get_runtime_context().get_node_id())
+        here: Any = _on(ray.get_runtime_context().get_node_id())  # the types of `ray.remote` lack this strategy
         brief = Brief(space.spec, space.model, self._store, token, placement.gpu, placement.threads)
         supplies = [ray.put(brief), ray.put(self._problem.dataset)]  # each node fetches them once
         relay = ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy=here)(Relay)
