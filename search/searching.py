@@ -131,7 +131,7 @@ class Search:
     def _judge(self, number: int, after: int, until: int) -> bool:
         """Shows the pruner the rungs among these epochs, and returns whether it prunes the trial."""
         curve, objective = self._curves[number], self._spec.objective[0]
-        protected = self.ledger.open[number].user_attrs["origin"] in ("baseline", "enqueued")
+        protected = number < len(self._starters) and self._starters[number][0] != "warm_start"
         return any(
             self.ledger.prunes(number, epoch, curve[epoch - 1].get(objective, math.nan)) and not protected
             for epoch in range(after + 1, until + 1)

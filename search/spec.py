@@ -121,7 +121,8 @@ def _form(value: Any) -> str:
     """Tells the forms of a parameter apart, so that an error speaks only of the one that was meant."""
     if isinstance(value, Mapping):
         return "<choice>" if "choices" in value else "<range>"
-    return {Choice: "<choice>", Range: "<range>", list: "<list>", tuple: "<list>"}.get(type(value), "<value>")
+    forms: dict[type, str] = {Choice: "<choice>", Range: "<range>", list: "<list>", tuple: "<list>"}
+    return forms.get(type(value), "<value>")
 
 
 Parameter = Annotated[

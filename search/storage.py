@@ -1,5 +1,6 @@
 """Opens Optuna's storage, which holds the truth about every study."""
 
+import fcntl
 import json
 import os
 import re
@@ -8,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import optuna
-from filelock import FileLock
 from optuna.storages import BaseStorage, JournalStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend
 
@@ -35,11 +35,12 @@ class Journal(JournalFileBackend):
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         super().__init__(str(path))
-        self._path, self._writers = path, FileLock(f"{path}.writers")
+        self._path = path
 
     def append_logs(self, logs: list[dict[str, Any]]) -> None:
         lines = "".join(json.dumps(log, separators=(",", ":")) + "\n" for log in logs).encode()
-        with self._writers.acquire(poll_interval=0.001), self._path.open("r+b") as file:
+        with self._path.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)  # until it is closed
             whole = size = file.seek(0, os.SEEK_END)
             while whole and b"\n" not in (tail := os.pread(file.fileno(), min(whole, 4096), max(whole - 4096, 0))):
                 whole -= len(tail)

@@ -20,7 +20,8 @@ from paceline.search.spec import MAX_TRIALS, Budget
 from tests.benchmarks import curves
 from tests.benchmarks.simulated import MODEL, simulated_training, study_in_memory
 
-SETTINGS = {"laptop": (2, 64), "gpu": (32, 256)}  # trials at once, and random search's trials
+# Trials at once, and random search's trials: four times the default budget, the `usps` preset's, and a quarter of each.
+SETTINGS = {"laptop": (2, 256), "gpu": (32, 1024), "laptop-short": (2, 64), "gpu-short": (32, 256)}
 METHODS = ["defaults", "tpe/asha/3/0.25", "tune", "tune-same-rungs"]
 PRUNERS = ["tpe/asha/3/0.1", "tpe/asha/3/0.25", "tpe/hyperband/3/0.25", "tpe/median/3/0.25"]
 
