@@ -5,6 +5,7 @@ import time
 from typing import Any
 from uuid import uuid4
 
+from paceline.models.errors import InputError
 from paceline.search.status import HEARTBEAT, LEASE, Driver, Status, StudyState
 from paceline.search.storage import redact, sync
 from paceline.search.studies import Conflict, Study
@@ -78,6 +79,8 @@ class Lease:
                 if now - self._written >= min(max((now - self._since) / 120, HEARTBEAT), SLOWEST_BEAT):
                     self._study.set_status(self.status)
                     self._written = now
-            except Exception as error:
+            except InputError as error:  # taken over, or deleted
                 self._error = error
                 return
+            except Exception:  # the storage may be restarting; if it stays away, `check` meets the same error
+                continue

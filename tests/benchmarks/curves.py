@@ -10,7 +10,7 @@ from scipy.stats import qmc
 from paceline.models import registry
 from paceline.models.data.dataset import Dataset
 from paceline.models.data.loading import load
-from paceline.search.spec import Range
+from paceline.search.spec import Range, StudySpec
 from paceline.search.specfile import read_spec
 
 # Changes to the presets. Their ranges and schedules stay; `usps` shrinks to what a CPU trains in seconds.
@@ -24,7 +24,8 @@ WORST_LOSS = 10.0  # stands for any higher one, and for NaN
 
 
 def task_spec(task):
-    return read_spec(task, [*TASKS[task], "confirm=none"])[0]
+    default_pruner = StudySpec.model_fields["pruner"].default  # the presets name their own
+    return read_spec(task, [*TASKS[task], "confirm=none", f"pruner={default_pruner}"])[0]
 
 
 def ranges(spec):
