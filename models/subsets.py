@@ -32,8 +32,9 @@ class Scaling:
     def fit(cls, values: Tensor, rows: Tensor, kind: str) -> "Scaling":
         """From those rows alone. It reads them in chunks, so that the data is never held twice."""
         axes = [0, *range(2, values.dim())]
-        count, total, squares, lows, highs = 0, 0.0, 0.0, [], []
+        count, lows, highs = 0, [], []
         origin = values[rows[:1]].double().mean(axes, keepdim=True)  # keeps the sum of squares well conditioned
+        total = squares = torch.zeros_like(origin)
         for chunk in rows.split(max(1, 2**21 // values[0].numel())):
             part = values[chunk].double() - origin
             count += part.numel() // part.shape[1]
@@ -44,7 +45,7 @@ class Scaling:
             shift = torch.cat(lows).amin(0, keepdim=True)
             scale = torch.cat(highs).amax(0, keepdim=True) - shift
         else:
-            shift = torch.as_tensor(total / count)
+            shift = total / count
             scale = (squares / count - shift.square()).clamp_min(0).sqrt()
         return cls((shift + origin)[0].float(), torch.where(scale > 0, scale, 1)[0].float())
 

@@ -61,7 +61,7 @@ def connect() -> Iterator[bool]:
     """Yields whether the cluster is our own. Its processes end with the calling thread at the latest."""
     import ray
     from ray._private import ray_constants
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     if ray.is_initialized():
         yield False

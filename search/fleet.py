@@ -21,8 +21,9 @@ from paceline.search.messages import Reply, Request, StudyFailed
 from paceline.search.nodes import await_node
 from paceline.search.placement import Placement
 from paceline.search.problem import Problem
+from paceline.search.relay import Relay
 from paceline.search.store import Store
-from paceline.search.worker import Brief, Relay, Worker, check_store
+from paceline.search.worker import Brief, Worker, check_store
 
 TUNE_SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # Optuna's storage holds the results
@@ -102,8 +103,8 @@ class Fleet:
         brief = Brief(space.spec, space.model, self._store, token, placement.gpu, placement.threads)
         supplies = [ray.put(brief), ray.put(self._problem.dataset)]  # each node fetches them once
         relay = ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy=here)(Relay)
-        self._relay = relay.options(name=f"relay-{token}").remote(supplies)
-        pump = threading.Thread(target=self._pump, daemon=True, name="relay")
+        self._relay = relay.options(name=f"relay-{token}").remote()
+        pump = threading.Thread(target=self._pump, args=(supplies,), daemon=True, name="relay")
         pump.start()
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # it warns of unplaced workers, which are meant
         try:
@@ -130,17 +131,18 @@ class Fleet:
         ray.kill(self._relay)
         pump.join()
 
-    def _pump(self) -> None:
+    def _pump(self, supplies: list[Any]) -> None:
         while not self._closing.is_set():
             try:
-                requests = ray.get(self._relay.take.remote())
+                if (requests := ray.get(self._relay.take.remote())) is None:
+                    ray.get(self._relay.supply.remote(supplies))
             except RayActorError:  # it restarts, and so do the workers that were calling it
                 self._closing.wait(0.2)
                 continue
             except RayError as error:
                 self._events.put(error)
                 return
-            for request in requests:
+            for request in requests or ():
                 self._events.put(request)
 
 

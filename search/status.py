@@ -62,5 +62,12 @@ class Status(BaseModel):
         return time.time() - self.beat < LEASE and not self.driver.known_dead()
 
     def ended(self, state: StudyState, reason: str | None = None) -> "Status":
-        idle = {"phase": None, "driver": None, "rate": 0.0, "time_left": None, "workers": 0, "running": {}}
+        idle: dict[str, object] = {
+            "phase": None,
+            "driver": None,
+            "rate": 0.0,
+            "time_left": None,
+            "workers": 0,
+            "running": {},
+        }
         return self.model_copy(update=idle | {"state": state, "reason": reason})

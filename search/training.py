@@ -138,7 +138,7 @@ class Training:
         batches: dict[tuple[Cohort, str, tuple[str, ...]], dict[str, list[int]]] = defaultdict(dict)
         for key in keys:
             run, (cohort, slots) = self._active[key], self._pool.place(key)
-            kind = run.assignment.kind
+            kind: str = run.assignment.kind
             names = (run.assignment.head,) if kind == "refit" else self._model.heads(run.members[0].params)
             if kind == "refit" or (kind == "confirm" and len(names) > 1 and not self._schema.regression):
                 batches[cohort, kind, names][key] = slots

@@ -65,8 +65,8 @@ class Trial:
             feasible=all(excess <= 0 for excess in trial.constraints.values()),
             origin=trial.user_attrs.get("origin", "sampler"),
             reason=outcome.get("reason"),
-            started=trial.datetime_start and trial.datetime_start.timestamp(),
-            ended=trial.datetime_complete and trial.datetime_complete.timestamp(),
+            started=trial.datetime_start.timestamp() if trial.datetime_start else None,
+            ended=trial.datetime_complete.timestamp() if trial.datetime_complete else None,
         )
 
     @property

@@ -1,6 +1,5 @@
-"""The Tune Trainable that holds one device for as long as the study runs, and the actor that it talks through."""
+"""The Tune Trainable that holds one device for as long as the study runs."""
 
-import asyncio
 import time
 import traceback
 from dataclasses import dataclass
@@ -11,48 +10,14 @@ from ray import tune
 
 from paceline.models.model import Model
 from paceline.search.cluster import restore_home
-from paceline.search.messages import Reply, Request
+from paceline.search.messages import Request
 from paceline.search.spec import StudySpec
 from paceline.search.store import Store
 
 STEP_SECONDS = 5.0  # Tune hears from a worker this often
 REPORT_SECONDS = 0.5  # and the coordinator this often, when nothing is urgent
 PATIENCE = 0.05  # share of an epoch's time to wait for a verdict, which can save a whole epoch
-IDLE_SECONDS = 0.05
-
-
-class Relay:
-    """Carries requests to the coordinator, which lives in the driver, and its replies back."""
-
-    def __init__(self, supplies: list[Any]) -> None:
-        self._supplies = supplies
-        self._inbox: asyncio.Queue[Request] = asyncio.Queue()
-        self._callers: dict[str, asyncio.Future[Reply]] = {}
-        self._workers: list[Any] = []
-
-    async def join(self, actor: Any) -> list[Any]:
-        """References to the `Brief` and the data."""
-        self._workers.append(actor)
-        return self._supplies
-
-    async def call(self, request: Request) -> Reply:
-        reply = self._callers[request.worker] = asyncio.get_running_loop().create_future()
-        self._inbox.put_nowait(request)
-        return await reply
-
-    async def take(self) -> list[Request]:
-        requests = [await self._inbox.get()]
-        return requests + [self._inbox.get_nowait() for _ in range(self._inbox.qsize())]
-
-    async def answer(self, replies: dict[str, Reply]) -> None:
-        for worker, reply in replies.items():
-            if caller := self._callers.pop(worker, None):
-                caller.set_result(reply)
-
-    async def dismiss(self) -> None:
-        """Tune would wait for each worker's epoch to end, which can take minutes."""
-        while self._workers:
-            ray.kill(self._workers.pop())
+IDLE_SECONDS = 0.2  # between the requests of a worker that has nothing to do
 
 
 @dataclass(frozen=True)
@@ -89,7 +54,8 @@ class Worker(tune.Trainable):
     def setup(self, config: dict[str, Any]) -> None:
         restore_home()
         self._relay = ray.get_actor(config["relay"])
-        brief, dataset = ray.get(ray.get(self._relay.join.remote(ray.get_runtime_context().current_actor)))
+        supplies: Any = ray.get(self._relay.join.remote(ray.get_runtime_context().current_actor))
+        brief: Brief = ray.get(supplies[0])
         self._name = f"{self.trial_id}/{ray.get_runtime_context().get_actor_id()}"
         self._pending: Any = None
         self._asked = self._epoch_seconds = 0.0
@@ -100,7 +66,7 @@ class Worker(tune.Trainable):
             from paceline.search.training import Training
 
             device = prepare(brief.gpu, brief.threads)
-            self._training = Training(brief.spec, brief.model, dataset, device, brief.store)
+            self._training = Training(brief.spec, brief.model, ray.get(supplies[1]), device, brief.store)
         except Exception as error:
             traceback.print_exc()
             self._give_up(f"a worker could not start: {type(error).__name__}: {error}")

@@ -81,3 +81,28 @@ def test_study_from_start_to_predictions_and_then_extended(tmp_path, capsys):
     assert longer.study.trials()[:4] == before and extended["counts"]["complete"] == 7
     assert extended["test_reads"] == 1 + (extended["best"]["number"] != summary["best"]["number"])
     assert_mirrored(longer.study)
+
+
+@pytest.mark.cluster
+def test_two_studies_run_side_by_side_on_users_tables(tmp_path, capsys):
+    rows = np.random.default_rng(0).uniform(0, 1, (400, 2)).round(3)
+    colours, prices = np.where(rows[:, 0] > 0.5, "red", "blue"), 50_000 + 1000 * rows[:, 1]
+    for name, column in (("colour", colours), ("price", prices)):
+        lines = [f"{a};{b};{value}".replace(".", ",") for (a, b), value in zip(rows, column, strict=True)]
+        (tmp_path / f"{name}.csv").write_text("\n".join([f"a;b;{name}", *lines]))
+    (tmp_path / "new.csv").write_text("b,a\n0.2,0.9\n0.8,0.1\n")
+
+    def spec(name, task):
+        params = {"hidden1": 16, "hidden2": 16, "fine_tuning": "backprop", "optimizer": "adamw", "batch_size": 16}
+        data = {"path": f"{name}.csv", "label": name, "task": task}
+        changes = {"params": params | {"eta": [0.02, 0.03]}, "resources": {"workers": 1, "threads": 1}}
+        return tiny_spec(name=name, model="dbn", data=data, confirm={"top": 1, "seeds": 1}) | changes
+
+    with Run(spec("colour", "classification"), tmp_path) as one, Run(spec("price", "regression"), tmp_path) as other:
+        assert one.result()["best"]["test_error"]["classes"] == ["blue", "red"]
+        assert other.result()["best"]["test_error"]["mean"] < 50
+    assert output(capsys, "predict", "colour", tmp_path / "new.csv").split() == ["red", "blue"]
+    predicted = output(capsys, "predict", "price", tmp_path / "new.csv").split()
+    assert list(map(float, predicted)) == pytest.approx([50_200, 50_800], abs=80)
+    assert_mirrored(one.study)
+    assert_mirrored(other.study)

@@ -3,10 +3,12 @@
 import io
 import ipaddress
 import json
+import shutil
 import signal
 import subprocess
 import zipfile
 from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -76,18 +78,17 @@ def runs_in_mlflow(served, name):
     return {run["info"]["run_id"]: run for run in answer.json()["runs"]}
 
 
+def ray_job(served, verb, *arguments):
+    ray = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(served.home / "serve/ray-token")}
+    command = [SCRIPTS / "ray", "job", verb, "--address", served.ray_url, *arguments]
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, env=served.environment | ray, **output)
+
+
 @cluster
 def test_a_posted_study_and_the_same_through_ray_job_submit_agree_and_reach_mlflow(served, tmp_path):
     (tmp_path / "study.yaml").write_text(yaml.safe_dump(TINY | {"name": "submitted"}))
-    ray = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(served.home / "serve/ray-token")}
-    command = [SCRIPTS / "ray", "job", "submit", "--address", served.ray_url, "--"]
-    with subprocess.Popen(
-        [*command, "paceline", "run", tmp_path / "study.yaml"],
-        env=served.environment | ray,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    ) as job:
+    with ray_job(served, "submit", "--", "paceline", "run", tmp_path / "study.yaml") as job:
         accepted = served.client.post("/studies", json=TINY | {"name": "posted"})
         assert accepted.status_code == 202
         with served.client.stream("GET", f"{accepted.headers['location']}/events") as stream:
@@ -145,6 +146,30 @@ def test_a_study_on_uploaded_data_goes_from_the_form_to_the_mlflow_ui(served, tm
         run_id = served.client.get("/studies/from-the-page").json()["mlflow"]["run_id"]
         popup.value.get_by_text(run_id).first.wait_for()
         popup.value.get_by_text("from-the-page").first.wait_for()
+
+
+@cluster
+def test_a_users_own_model_trains_from_a_working_dir_and_ray_job_stop_leaves_nothing_running(served, tmp_path):
+    shutil.copy(Path(__file__).parents[2] / "examples/nets.py", tmp_path)
+    spec = ENDLESS | {"name": "own", "model": "nets.py:build", "params": {"dropout": {"low": 0, "high": 0.5}}}
+    (tmp_path / "study.yaml").write_text(yaml.safe_dump(spec))
+    submission = [
+        "--no-wait",
+        "--submission-id=own",
+        f"--working-dir={tmp_path}",
+        "--",
+        "paceline",
+        "run",
+        "study.yaml",
+    ]
+    with ray_job(served, "submit", *submission) as job:
+        assert job.wait() == 0, job.stdout.read()
+    until(lambda: served.client.get("/studies/own").is_success)
+    trains_on(served, "own")
+    with ray_job(served, "stop", "own") as job:
+        assert job.wait() == 0, job.stdout.read()
+    assert in_state(served, "own", "stopped")["counts"]["running"] == 0
+    assert "RUNNING" not in {run["info"]["status"] for run in runs_in_mlflow(served, "own").values()}
 
 
 @cluster

@@ -66,9 +66,7 @@ def test_half_written_journal_line_and_a_stale_lock_do_not_block_a_resume(home, 
 
 def test_writer_killed_while_it_holds_the_lock_blocks_nobody(home):
     study = Studies().admit(spec_of())
-    code = (
-        f"import fcntl, time; fcntl.flock(f := open('{home}/optuna.log'), 2); print(flush=True); time.sleep(99)"
-    )
+    code = f"import fcntl, time; fcntl.flock(f := open('{home}/optuna.log'), 2); print(flush=True); time.sleep(99)"
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
         holder.kill()

@@ -1,0 +1,51 @@
+"""The actor that carries workers' requests to the coordinator, which lives in the driver, and its replies back."""
+
+import asyncio
+from typing import Any
+
+import ray
+
+from paceline.search.messages import Reply, Request
+
+
+class Relay:
+    """It holds nothing that a restart would lose: the driver brings the supplies again, and workers call again."""
+
+    def __init__(self) -> None:
+        self._supplies: list[Any] = []
+        self._supplied = asyncio.Event()
+        self._inbox: asyncio.Queue[Request] = asyncio.Queue()
+        self._callers: dict[str, asyncio.Future[Reply]] = {}
+        self._workers: list[Any] = []
+
+    async def supply(self, references: list[Any]) -> None:
+        self._supplies = references
+        self._supplied.set()
+
+    async def join(self, actor: Any) -> list[Any]:
+        """References to the worker's `Brief` and to the data."""
+        self._workers.append(actor)
+        await self._supplied.wait()
+        return self._supplies
+
+    async def call(self, request: Request) -> Reply:
+        reply = self._callers[request.worker] = asyncio.get_running_loop().create_future()
+        self._inbox.put_nowait(request)
+        return await reply
+
+    async def take(self) -> list[Request] | None:
+        """None after a start, until it has been supplied."""
+        if not self._supplied.is_set():
+            return None
+        requests = [await self._inbox.get()]
+        return requests + [self._inbox.get_nowait() for _ in range(self._inbox.qsize())]
+
+    async def answer(self, replies: dict[str, Reply]) -> None:
+        for worker, reply in replies.items():
+            if caller := self._callers.pop(worker, None):
+                caller.set_result(reply)
+
+    async def dismiss(self) -> None:
+        """Tune would wait for each worker's epoch to end, which can take minutes."""
+        while self._workers:
+            ray.kill(self._workers.pop())

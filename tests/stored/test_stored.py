@@ -1,0 +1,42 @@
+"""Each folder here is a home that a release wrote. It is never regenerated: every later release must open it whole."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from paceline.models.data.loading import load as load_data
+from paceline.search import load
+from paceline.search.coordinator import Coordinator
+from paceline.search.problem import Problem
+from paceline.search.running import check_origin
+from paceline.search.studies import FORMAT, Studies
+from paceline.search.training import Training
+
+
+@pytest.fixture(params=range(1, FORMAT + 1))
+def expected(request, home):
+    shutil.copytree(Path(__file__).with_name(f"format-{request.param}"), home)
+    return json.loads((home / "expected.json").read_text())
+
+
+def test_finished_study_shows_its_result_and_its_model_predicts_as_it_did(expected):
+    result = load("finished")
+    assert {key: result.summary[key] for key in expected["summary"]} == expected["summary"]
+    assert [trial.curve for trial in Studies().get("finished").trials()] == expected["curves"]
+    assert result.model.predict(load_data("digits")[1]().x).tolist() == expected["predictions"]
+
+
+def test_stopped_study_goes_on_from_its_checkpoint(expected):
+    study = Studies().get("stopped")
+    problem = Problem.of(study.spec, Path())
+    check_origin(study, problem.origin())
+    coordinator = Coordinator(study, problem.space)
+    training = Training(study.spec, problem.space.model, problem.dataset, torch.device("cpu"), study.store)
+    training.apply(coordinator.exchange(training.request("worker")))
+    training.train_epoch()
+    [report] = training.request("worker").reports
+    assert len(report.curve) == expected["checkpoint_epochs"] + 1
+    assert report.curve[-1]["val_loss"] == pytest.approx(expected["next_val_loss"], rel=0.02)
