@@ -5,6 +5,7 @@ import os
 import site
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 
 from paceline.models.errors import InputError
@@ -19,7 +20,9 @@ def private_environment(folder: Path) -> dict[str, str]:
     # Without this file in its HOME, a head asks three clouds' metadata addresses where it runs.
     if not (folder / "ray_bootstrap_config.yaml").exists():
         (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
-    return {
+    # Ray would offer a GPU that this build of torch cannot use.
+    gpus = {"CUDA_VISIBLE_DEVICES": ""} if version("torch").endswith("+cpu") else {}
+    return gpus | {
         "HOME": str(folder),
         USER_HOME: str(Path.home()),
         "PACELINE_HOME": str(home()),

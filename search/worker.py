@@ -1,5 +1,6 @@
 """The Tune Trainable that holds one device for as long as the study runs."""
 
+import logging
 import time
 import traceback
 from dataclasses import dataclass
@@ -53,6 +54,7 @@ class Worker(tune.Trainable):
 
     def setup(self, config: dict[str, Any]) -> None:
         restore_home()
+        logging.getLogger("ray.tune").setLevel(logging.ERROR)  # its advice on slow set-ups is for short-lived trials
         self._relay = ray.get_actor(config["relay"])
         supplies: Any = ray.get(self._relay.join.remote(ray.get_runtime_context().current_actor))
         brief: Brief = ray.get(supplies[0])
