@@ -92,7 +92,7 @@ def inject(folder, kills, seed, trials, epochs):
         for number in count():
             settings = {"budget": {"trials": trials}, "resources": {"threads": 1, "workers": 2, "device": "cpu"}}
             summary = chaos.study(
-                tiny_spec({"epochs": epochs}, name=f"chaos-{number}", seed=number, **settings), victims
+                tiny_spec({"epochs": epochs}, name=f"chaos-{number}", seed=number, pruner="asha", **settings), victims
             )
             print(f"{summary['name']}: whole after {chaos.kills.total()} kills so far; {summary['counts']}", flush=True)
             if not victims:
@@ -103,7 +103,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--trials", type=int, default=24)
+    parser.add_argument("--trials", type=int, default=8)
     parser.add_argument("--epochs", type=int, default=90)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
