@@ -4,10 +4,8 @@ import json
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sysconfig
-import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,22 +13,10 @@ import httpx
 import psutil
 from playwright.sync_api import sync_playwright
 
+from tests.processes import free_port, until
+
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 SETTINGS = ("PACELINE_STORAGE", "PACELINE_STORE", "PACELINE_TOKEN", "PACELINE_MLFLOW_URL", "MLFLOW_TRACKING_URI")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-def until(condition, seconds=180):
-    """The first true value that `condition` gives."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"nothing came in {seconds} s"
-        time.sleep(0.2)
-    return value
 
 
 def read_events(lines):
@@ -60,6 +46,12 @@ class Served:
         headers = {"Authorization": f"Bearer {self.token}"}
         self.client = httpx.Client(base_url=self.url, headers=headers, timeout=180, trust_env=False)
         return self
+
+    def ray_job(self, verb, *arguments):
+        ray = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(self.home / "serve/ray-token")}
+        command = [SCRIPTS / "ray", "job", verb, "--address", self.ray_url, *arguments]
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen(command, env=self.environment | ray, **output)
 
     def processes(self):
         """All that descend from this service or an earlier one of this home, whoever is their parent now."""

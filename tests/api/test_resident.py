@@ -5,7 +5,7 @@ import pytest
 from paceline.api.embedded import resident
 from paceline.api.embedded.stack import running_stack
 from paceline.models.errors import InputError
-from tests.api.served import until
+from tests.processes import until
 
 
 def test_a_resident_stays_while_it_has_a_service_or_work_and_then_leaves(monkeypatch):

@@ -5,7 +5,6 @@ import ipaddress
 import json
 import shutil
 import signal
-import subprocess
 import zipfile
 from contextlib import suppress
 from pathlib import Path
@@ -25,7 +24,8 @@ from paceline.api.listening import listen
 from paceline.models.data.loading import load
 from paceline.models.errors import InputError
 from paceline.search.studies import Studies
-from tests.api.served import SCRIPTS, Served, chromium, read_events, sign_in, until
+from tests.api.served import Served, chromium, read_events, sign_in
+from tests.processes import until
 
 cluster = pytest.mark.cluster
 
@@ -78,17 +78,10 @@ def runs_in_mlflow(served, name):
     return {run["info"]["run_id"]: run for run in answer.json()["runs"]}
 
 
-def ray_job(served, verb, *arguments):
-    ray = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(served.home / "serve/ray-token")}
-    command = [SCRIPTS / "ray", "job", verb, "--address", served.ray_url, *arguments]
-    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen(command, env=served.environment | ray, **output)
-
-
 @cluster
 def test_a_posted_study_and_the_same_through_ray_job_submit_agree_and_reach_mlflow(served, tmp_path):
     (tmp_path / "study.yaml").write_text(yaml.safe_dump(TINY | {"name": "submitted"}))
-    with ray_job(served, "submit", "--", "paceline", "run", tmp_path / "study.yaml") as job:
+    with served.ray_job("submit", "--", "paceline", "run", tmp_path / "study.yaml") as job:
         accepted = served.client.post("/studies", json=TINY | {"name": "posted"})
         assert accepted.status_code == 202
         with served.client.stream("GET", f"{accepted.headers['location']}/events") as stream:
@@ -162,11 +155,11 @@ def test_a_users_own_model_trains_from_a_working_dir_and_ray_job_stop_leaves_not
         "run",
         "study.yaml",
     ]
-    with ray_job(served, "submit", *submission) as job:
+    with served.ray_job("submit", *submission) as job:
         assert job.wait() == 0, job.stdout.read()
     until(lambda: served.client.get("/studies/own").is_success)
     trains_on(served, "own")
-    with ray_job(served, "stop", "own") as job:
+    with served.ray_job("stop", "own") as job:
         assert job.wait() == 0, job.stdout.read()
     assert in_state(served, "own", "stopped")["counts"]["running"] == 0
     assert "RUNNING" not in {run["info"]["status"] for run in runs_in_mlflow(served, "own").values()}

@@ -23,9 +23,13 @@ NEIGHBOURS = 24
 WORST_LOSS = 10.0  # stands for any higher one, and for NaN
 
 
+def with_defaults(preset, *overrides):
+    """A preset's search, with the default pruner in place of its own."""
+    return read_spec(preset, ["confirm=none", f"pruner={StudySpec.model_fields['pruner'].default}", *overrides])[0]
+
+
 def task_spec(task):
-    default_pruner = StudySpec.model_fields["pruner"].default  # the presets name their own
-    return read_spec(task, [*TASKS[task], "confirm=none", f"pruner={default_pruner}"])[0]
+    return with_defaults(task, *TASKS[task])
 
 
 def ranges(spec):

@@ -23,7 +23,8 @@ import numpy as np
 from paceline.search.specfile import read_spec
 from paceline.search.studies import Studies
 from tests.api import made_up
-from tests.api.served import SCRIPTS, Served, chromium, free_port, sign_in, until
+from tests.api.served import SCRIPTS, Served, chromium, sign_in
+from tests.processes import free_port, until
 
 TRIALS_A_SECOND = 10
 

@@ -12,10 +12,10 @@ from paceline.models.data.dataset import Dataset, Schema
 from paceline.search.coordinator import Coordinator
 from paceline.search.progress import Progress
 from paceline.search.space import Space
-from paceline.search.specfile import read_spec
 from paceline.search.status import Status
 from paceline.search.studies import Studies
 from paceline.search.training import Training
+from tests.benchmarks.curves import with_defaults
 
 MODEL = registry.find("sresnet")
 _NO_DATA = Dataset(Schema((1, 16, 16), tuple(range(10))), np.zeros((2, 1, 16, 16), np.uint8), np.zeros(2, int), 1)
@@ -57,7 +57,7 @@ def simulated_training(spec, slots, curves):
 
 
 def usps_spec(*overrides):
-    return read_spec("usps", ["confirm=none", "baseline={}", *overrides])[0]
+    return with_defaults("usps", "baseline={}", *overrides)
 
 
 def study_in_memory(spec):

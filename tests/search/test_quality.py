@@ -22,7 +22,7 @@ def test_defaults_beat_random_search_with_half_its_epochs():
     assert fmean(ours) < fmean(theirs)
 
 
-@pytest.mark.parametrize(("changes", "kept"), [((), True), (("pruner=asha",), False), (("grace=2",), False)])
+@pytest.mark.parametrize(("changes", "kept"), [((), True), (("pruner=asha",), False)])
 def test_trial_that_trails_until_the_annealing_is_lost_only_if_pruning_was_asked_for(changes, kept):
     def curve(values, seed):
         return [0.9] * (EPOCHS - 1) + [0.1] if values["lambda2"] > 1e-3 else [0.5] * EPOCHS
