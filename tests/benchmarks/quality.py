@@ -172,7 +172,7 @@ def survival(spec, rows, names, seeds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=curves.TASKS, default=list(curves.TASKS))
-    parser.add_argument("--settings", nargs="*", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--settings", nargs="*", choices=SETTINGS, default=["laptop-short", "gpu-short"])
     parser.add_argument("--methods", nargs="+", default=METHODS, help=method.__doc__)
     parser.add_argument("--pruners", nargs="*", default=PRUNERS, help="methods to check for losing the winners")
     parser.add_argument("--seeds", nargs=2, type=int, default=[100, 112], metavar=("FIRST", "END"))
