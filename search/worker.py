@@ -4,7 +4,7 @@ import logging
 import time
 import traceback
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray import tune
@@ -14,6 +14,9 @@ from paceline.search.cluster import restore_home
 from paceline.search.messages import Request
 from paceline.search.spec import StudySpec
 from paceline.search.store import Store
+
+if TYPE_CHECKING:  # the driver imports this module, and needs no torch for it
+    from paceline.search.training import Training
 
 STEP_SECONDS = 5.0  # Tune hears from a worker this often
 REPORT_SECONDS = 0.5  # and the coordinator this often, when nothing is urgent
@@ -48,6 +51,10 @@ def check_store(store: Store, token: str) -> str | None:
 
 
 class Worker(tune.Trainable):
+    _training: "Training"
+    _pending: Any = None  # the request in flight
+    _asked = _epoch_seconds = 0.0
+
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
         return tune.PlacementGroupFactory([config["resources"]])
@@ -59,8 +66,6 @@ class Worker(tune.Trainable):
         supplies: Any = ray.get(self._relay.join.remote(ray.get_runtime_context().current_actor))
         brief: Brief = ray.get(supplies[0])
         self._name = f"{self.trial_id}/{ray.get_runtime_context().get_actor_id()}"
-        self._pending: Any = None
-        self._asked = self._epoch_seconds = 0.0
         if problem := check_store(brief.store, brief.token):
             self._give_up(problem)
         try:
