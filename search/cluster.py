@@ -1,5 +1,6 @@
 """Connects to the user's Ray, or starts a private one that binds loopback and contacts nobody."""
 
+import gc
 import logging
 import os
 import site
@@ -80,7 +81,12 @@ def connect() -> Iterator[bool]:
             ray.init(logging_level=logging.ERROR)
         yield private
     finally:
+        # If another thread collected a Ray reference while Ray is half shut down, Ray would end the whole process.
+        collecting = gc.isenabled()
+        gc.disable()
         ray.shutdown()
+        if collecting:
+            gc.enable()
         if private:
             ray_constants.ENABLE_RAY_CLUSTER = routable
             AuthenticationTokenLoader.instance().reset_cache()

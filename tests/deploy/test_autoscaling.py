@@ -21,6 +21,7 @@ def test_study_asks_the_autoscaler_for_a_gpu_and_takes_the_cpu_only_when_refused
         "RAY_AUTH_TOKEN": secrets.token_hex(),
         "RAY_USAGE_STATS_REPORT_URL": "off",
     }
+    variables.pop("CUDA_VISIBLE_DEVICES", None)  # it would hide the pretended GPU
     apart = ["bwrap", "--dev-bind", "/", "/", "--proc", "/proc", "--unshare-pid", "--unshare-net", "--die-with-parent"]
     command = [*apart, "--bind", tmp_path, "/tmp/ray", sys.executable, "-m", "tests.deploy.autoscaled"]
     done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, timeout=180)
