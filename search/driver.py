@@ -30,7 +30,6 @@ if TYPE_CHECKING:
     from paceline.search.fleet import Fleet
 
 TICK = 0.1  # seconds
-STOP_SECONDS = 2.0  # for MLflow to close its runs: `ray job stop` kills after 3
 STILLBIRTHS = 12  # workers in a row that may die before they have trained
 ARRIVAL_SECONDS = 10.0  # after the first worker, work is kept back this long for those still starting
 
@@ -60,7 +59,7 @@ class Driver:
             self._lease.abandon()
             if self._fleet:
                 self._fleet.close()
-            behind = mirror.finish({None: 0, "stopped": STOP_SECONDS}.get(state), self._stop)
+            behind = mirror.finish(None if state else 0, self._stop)
             if behind and state:
                 log.warning("MLflow is behind (%s). It catches up when the study is run again.", behind)
             if self._fleet:

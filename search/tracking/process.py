@@ -19,7 +19,7 @@ from paceline.models.home import home
 
 PROGRESS, DONE, LATE = ".", "done", "the mirror ran out of time"
 STALL = 120.0  # seconds without progress after which even an unlimited wait ends
-GRACE = 2.0  # seconds left once a stop interrupts the wait
+GRACE = 2.0  # seconds that a stop leaves for closing the runs: `ray job stop` kills after 3
 
 _DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "5",
