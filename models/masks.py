@@ -30,13 +30,13 @@ def derive(key: Tensor, number: Tensor | int) -> Tensor:
 
 
 @cache  # never evicted: a CUDA graph may hold the address
-def _multipliers(count: int, device: torch.device) -> Tensor:
+def multipliers(count: int, device: torch.device) -> Tensor:
     return _scramble(torch.arange(1, count + 1, dtype=torch.int32, device=device) * SPREAD) | 1
 
 
 def sample_keys(key: Tensor, count: int) -> Tensor:
     """A key for each sample of a batch: [*key.shape, count]."""
-    return _scramble(_multipliers(count, key.device) ^ key[..., None])
+    return _scramble(multipliers(count, key.device) ^ key[..., None])
 
 
 def threshold(keep: Tensor) -> Tensor:
@@ -46,12 +46,12 @@ def threshold(keep: Tensor) -> Tensor:
 
 def kept(samples: Tensor, count: int, below: Tensor) -> Tensor:
     """1.0 where a draw is under the `threshold`, else 0.0: [*samples.shape, count] from `sample_keys`."""
-    return (samples[..., None] * _multipliers(count, samples.device)).float().lt_(below)
+    return (samples[..., None] * multipliers(count, samples.device)).float().lt_(below)
 
 
 def uniform(key: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Values in [0, 1), of shape [*key.shape, *shape]."""
-    draws = sample_keys(key, math.prod(shape[:1]))[..., None] * _multipliers(math.prod(shape[1:]), key.device)
+    draws = sample_keys(key, math.prod(shape[:1]))[..., None] * multipliers(math.prod(shape[1:]), key.device)
     draws >>= 8
     return draws.float().mul_(2.0**-24).add_(0.5).view((*key.shape, *shape))
 

@@ -90,10 +90,12 @@ class SResNetModel(Model[SResNetParams]):
     def engine(self, params: SResNetParams, schema: Schema, slots: int, device: torch.device) -> Engine:
         from paceline.models.reference import ReferenceEngine
 
-        if device.type != "cuda":
-            return ReferenceEngine(self, params, schema, slots, device)
         if obstacle := self._obstacle(params, schema, device):
             return ReferenceEngine(self, params, schema, slots, device, note=obstacle)
+        if device.type == "cpu":
+            from paceline.models.sresnet.simd.engine import SimdEngine
+
+            return SimdEngine(self, params, schema, slots, device)
         from paceline.models.sresnet.fused import FusedEngine
 
         return FusedEngine(params, schema, slots, device)
@@ -104,7 +106,7 @@ class SResNetModel(Model[SResNetParams]):
         from paceline.models.sresnet import coverage
 
         if device.type != "cuda" or self._obstacle(params, schema, device):
-            return 1  # the reference engine takes its members in turn, so more would gain nothing
+            return 1  # the other engines take their members in turn, so more would gain nothing
         torch.cuda.empty_cache()  # what an earlier cohort left counts as free
         multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
         free, _ = torch.cuda.mem_get_info(device)
@@ -122,6 +124,8 @@ class SResNetModel(Model[SResNetParams]):
 
         if self._altered:
             return f"{type(self).__name__} has a network or a loss of its own"
+        if device.type == "cpu":
+            return None
         return coverage.uncovered_shape(params, schema) or coverage.unfit_machine(device)
 
     def check(self, params: SResNetParams, schema: Schema) -> None:

@@ -53,7 +53,7 @@ def add_trial(made, number):
 
 def beat(made, trials, state="running", reason=None):
     budget = made.spec.budget.trials
-    figures = {"elapsed": trials / 5, "epochs": 12 * trials, "progress": trials / budget, "engine": "reference"}
+    figures = {"elapsed": trials / 5, "epochs": 12 * trials, "progress": trials / budget, "engine": "simd"}
     live = {"phase": "search", "rate": 60, "workers": 1, "time_left": (budget - trials) / 5}
     status = Status(state="running", driver=Driver.this_process("token"), **figures, **live)
     made.set_status(status if state == "running" else status.ended(state, reason))

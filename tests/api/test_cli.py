@@ -62,7 +62,7 @@ def test_study_from_start_to_predictions_and_then_extended(tmp_path, capsys):
         summary = run.result()
         until(lambda: not run.family(), 30)
     assert (summary["state"], summary["counts"]["complete"], summary["test_reads"]) == ("finished", 4, 1)
-    assert summary["engine"] in ("reference", "fused") and summary["versions"]["ray"]
+    assert summary["engine"] in ("simd", "fused") and summary["versions"]["ray"]
     assert json.loads(output(capsys, "show", "tiny", "--json")) == summary
     reported = summary["best"]["test_error"]
     assert f"{100 * reported['mean']:.2f}% ± {100 * reported['sd']:.2f}% over 2 seeds" in output(capsys, "show", "tiny")

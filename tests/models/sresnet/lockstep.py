@@ -2,16 +2,22 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
+from sklearn.datasets import load_digits
 
 from paceline.models import masks
-from paceline.models.data.dataset import Schema
+from paceline.models.data.dataset import Dataset, Schema
 from paceline.models.engine import OPTIMIZER, Batch
 from paceline.models.reference import ReferenceEngine
 from paceline.models.sresnet import SResNetModel, SResNetParams
 from paceline.models.sresnet.network import SResNet, initial_state
+from paceline.models.sresnet.simd.engine import SimdEngine
+from paceline.models.subsets import DeviceData
 
 MODEL = SResNetModel()
+# Errors are relative to how far a tensor moved. In float16 a few maxout winners change, each rerouting a gradient.
+FLOAT32, FLOAT16 = 5e-4, 0.2
 SETTINGS = [
     {"p_s": 0.8, "p_h": 0.7, "lambda1": 1e-3, "lambda2": 1e-2, "eta": 0.02, "momentum": 0.9},
     {"p_s": 0.3, "p_h": 0.5, "lambda1": 0.0, "lambda2": 1e-1, "eta": 0.005, "momentum": 0.5},
@@ -48,7 +54,9 @@ STEEP = Case((1, 8, 8), {"depth": 4, "batch_size": 8, "eta": 1e-10}, targets=2, 
 
 
 def make_engine(kind, case, slots, device):
-    """`kind` is "reference", or the dtype of a fused engine."""
+    """`kind` is "reference", "simd", or the dtype of a fused engine."""
+    if kind == "simd":
+        return SimdEngine(MODEL, case.params(0), case.schema, slots, torch.device(device))
     if kind == "reference":
         return ReferenceEngine(MODEL, case.params(0), case.schema, slots, torch.device(device))
     from paceline.models.sresnet.fused import FusedEngine
@@ -160,3 +168,19 @@ def check_one_step(kind, case, device, tolerance):
     engine.load(1, member.params, member.start)
     step_together(engine, {1: member}, 2, device, tolerance)
     assert_same(engine, {1: member}, 2, device, tolerance)
+
+
+def digits(device):
+    x, y = load_digits(return_X_y=True)
+    order = np.random.default_rng(0).permutation(len(y))
+    dataset = Dataset(Schema((1, 8, 8), tuple(range(10))), x[order].reshape(-1, 1, 8, 8).astype("f"), y[order], 1400)
+    return DeviceData(dataset, "standard", torch.device(device))
+
+
+def plain_loss(cohort, slot):
+    """The validation loss of a member's weights in the plain module."""
+    plain = MODEL.build(cohort.members[slot].params, cohort.data.schema).eval()
+    plain.load_state_dict(cohort.engine.state(slot), strict=False)
+    subset = cohort.subset(slot)
+    x, y = subset.inputs.apply(cohort.data.x[subset.validation]).cpu(), cohort.data.y[subset.validation].cpu()
+    return MODEL.loss(plain(x), y).item()

@@ -5,21 +5,26 @@ from multiprocessing import get_context
 import numpy as np
 import pytest
 import torch
-from sklearn.datasets import load_digits
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from paceline.models import masks
 from paceline.models.cohort import Cohort, Member, diverged
-from paceline.models.data.dataset import Dataset, Schema
 from paceline.models.sresnet import SResNetModel, SResNetParams
-from paceline.models.subsets import DeviceData
 from tests.models.sresnet import without_gpu
-from tests.models.sresnet.lockstep import CASES, STEEP, Case, check_lockstep, check_one_step
+from tests.models.sresnet.lockstep import (
+    CASES,
+    FLOAT16,
+    FLOAT32,
+    STEEP,
+    Case,
+    check_lockstep,
+    check_one_step,
+    digits,
+    plain_loss,
+)
 
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
 
-# Errors are relative to how far a tensor moved. In float16 a few maxout winners change, each rerouting a gradient.
-FLOAT32, FLOAT16 = 5e-4, 0.2
 SHARED_MEMORY = 99 * 1024  # a block's limit on the smallest GPUs covered; an H100 allows 227 KiB
 REAL_SHAPES = {
     "usps": Case((1, 16, 16), {"batch_size": 128}),
@@ -116,13 +121,6 @@ def test_a_step_moves_nothing_between_host_and_device(optimizer, monkeypatch):
     assert len(launched) == 7 * 6 - 1 + 4  # six a layer, but no input gradient for the stem, and two pools both ways
 
 
-def digits(device):
-    x, y = load_digits(return_X_y=True)
-    order = np.random.default_rng(0).permutation(len(y))
-    dataset = Dataset(Schema((1, 8, 8), tuple(range(10))), x[order].reshape(-1, 1, 8, 8).astype("f"), y[order], 1400)
-    return DeviceData(dataset, "standard", torch.device(device))
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
 def test_gpu_lockstep_equals_training_alone(name):
@@ -147,9 +145,4 @@ def test_gpu_graph_converges_across_a_refill_and_beside_a_diverged_member():
     for _ in range(params.epochs - 1):
         metrics = cohort.train_epoch()
     assert metrics[first]["val_error"] < 0.03 and metrics[second]["val_error"] < 0.03
-
-    plain = SResNetModel().build(params, cohort.data.schema).eval()
-    plain.load_state_dict(cohort.engine.state(first), strict=False)
-    subset = cohort.subset(first)
-    x, y = subset.inputs.apply(cohort.data.x[subset.validation]).cpu(), cohort.data.y[subset.validation].cpu()
-    assert SResNetModel().loss(plain(x), y).item() == pytest.approx(metrics[first]["val_loss"], rel=0.02, abs=1e-3)
+    assert plain_loss(cohort, first) == pytest.approx(metrics[first]["val_loss"], rel=0.02, abs=1e-3)

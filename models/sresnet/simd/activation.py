@@ -1,0 +1,139 @@
+"""Batch norm, maxout or a rectifier, dropout and both shortcuts in one pass, and their backward pass.
+
+With as many maps as units, the second piece of maxout is the constant 0, which makes it a rectifier.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from paceline.models.sresnet.simd.lanes import LANES, draws, full, kernel, load, spread, store
+
+EPSILON, MOMENTUM = 1e-5, 0.1  # nn.BatchNorm2d's
+MEAN, SCALE, BETA, INVERSE_SD, SLOPE, OFFSET = range(6)  # the columns of `norm`, which has a row for each map
+
+
+class Dropout(NamedTuple):
+    keys: np.ndarray  # [blocks, LANES] int32, a key for each sample; empty for no dropout
+    multipliers: np.ndarray  # int32, one for each element of a sample
+    below: float  # the `masks.threshold`
+    gain: np.ndarray  # [blocks, LANES], the factor of what is kept; 0 past the end of the batch
+
+
+@kernel
+def normalise(
+    sums: np.ndarray,
+    count: int,
+    gamma: np.ndarray,
+    beta: np.ndarray,
+    running_mean: np.ndarray,
+    running_variance: np.ndarray,
+    norm: np.ndarray,
+) -> None:
+    """Fills `norm` from a convolution's `sums` over `count` values, or without any from the running statistics."""
+    for m in range(len(norm)):
+        mean, variance = running_mean[m], running_variance[m]
+        if len(sums):
+            mean = square = 0.0
+            for block in range(len(sums)):
+                for lane in range(LANES):
+                    mean, square = mean + sums[block, m, 0, lane], square + sums[block, m, 1, lane]
+            mean /= count
+            variance = abs(square / count - mean * mean)  # rounding can take it below 0
+            running_mean[m] += MOMENTUM * (mean - running_mean[m])
+            running_variance[m] += MOMENTUM * (variance * count / (count - 1) - running_variance[m])
+        inverse_sd = (variance + EPSILON) ** -0.5
+        norm[m, MEAN], norm[m, SCALE], norm[m, BETA] = mean, gamma[m] * inverse_sd, beta[m]
+        norm[m, INVERSE_SD] = inverse_sd
+
+
+@kernel
+def normalise_backward(
+    sums: np.ndarray, count: int, norm: np.ndarray, grad_gamma: np.ndarray, grad_beta: np.ndarray
+) -> None:
+    """Completes `norm` from the `sums` of `activate_backward`."""
+    for m in range(len(norm)):
+        plain = centred = 0.0
+        for block in range(len(sums)):
+            for lane in range(LANES):
+                plain, centred = plain + sums[block, m, 0, lane], centred + sums[block, m, 1, lane]
+        grad_beta[m], grad_gamma[m] = plain, centred * norm[m, INVERSE_SD]
+        norm[m, SLOPE], norm[m, OFFSET] = grad_gamma[m] * norm[m, INVERSE_SD] / count, plain / count
+
+
+@kernel
+def activate(
+    part: int,
+    parts: int,
+    z: np.ndarray,
+    norm: np.ndarray,
+    keys: np.ndarray,
+    multipliers: np.ndarray,
+    below: float,
+    gain: np.ndarray,
+    skipped: np.ndarray,
+    images: np.ndarray,
+    gates: np.ndarray,
+    h: np.ndarray,
+) -> None:
+    """Unless `skipped` is empty, adds it and the `images` times their `gates` [blocks, LANES] (equation 2)."""
+    blocks, height, width, units, _ = h.shape
+    for block in range(part, blocks, parts):
+        for pixel in range(height * width):
+            colour = 0
+            for m in range(units):
+                at, twin = (block, 0, pixel, m), m + units
+                first = (load(z, at) - spread(norm, (m, MEAN))) * spread(norm, (m, SCALE)) + spread(norm, (m, BETA))
+                second = full(0)
+                if twin < len(norm):
+                    centred = load(z, (block, 0, pixel, twin)) - spread(norm, (twin, MEAN))
+                    second = centred * spread(norm, (twin, SCALE)) + spread(norm, (twin, BETA))
+                lost = first < second
+                value = (first * (full(1) - lost) + second * lost) * load(gain, (block,))
+                if len(keys):
+                    value = value * (draws(keys, (block,), multipliers[pixel * units + m]) < full(below))
+                if len(skipped):
+                    value = value + load(skipped, at) + load(images, (block, 0, pixel, colour)) * load(gates, (block,))
+                    colour = colour + 1 if colour + 1 < images.shape[3] else 0
+                store(h, at, value)
+
+
+@kernel
+def activate_backward(
+    part: int,
+    parts: int,
+    z: np.ndarray,
+    norm: np.ndarray,
+    keys: np.ndarray,
+    multipliers: np.ndarray,
+    below: float,
+    gain: np.ndarray,
+    grad_h: np.ndarray,
+    sums: np.ndarray,
+    grad_z: np.ndarray,
+) -> None:
+    """Runs twice: first to add up the `sums` that batch norm needs, then, with none, to write `grad_z`."""
+    blocks, height, width, units, _ = grad_h.shape
+    for block in range(part, blocks, parts):
+        real = full(0) < load(gain, (block,))
+        for pixel in range(height * width):
+            for m in range(units):
+                twin = m + units
+                grad = load(grad_h, (block, 0, pixel, m)) * load(gain, (block,))
+                if len(keys):
+                    grad = grad * (draws(keys, (block,), multipliers[pixel * units + m]) < full(below))
+                centred = load(z, (block, 0, pixel, m)) - spread(norm, (m, MEAN))
+                twin_centred = second = full(0)
+                if twin < len(norm):
+                    twin_centred = load(z, (block, 0, pixel, twin)) - spread(norm, (twin, MEAN))
+                    second = twin_centred * spread(norm, (twin, SCALE)) + spread(norm, (twin, BETA))
+                twin_grad = grad * (centred * spread(norm, (m, SCALE)) + spread(norm, (m, BETA)) < second)
+                grad, piece = grad - twin_grad, m
+                while piece < len(norm):
+                    if len(sums):
+                        store(sums, (block, piece, 0), load(sums, (block, piece, 0)) + grad)
+                        store(sums, (block, piece, 1), load(sums, (block, piece, 1)) + grad * centred)
+                    else:
+                        grad = grad - spread(norm, (piece, OFFSET)) - centred * spread(norm, (piece, SLOPE))
+                        store(grad_z, (block, 0, pixel, piece), grad * spread(norm, (piece, SCALE)) * real)
+                    grad, centred, piece = twin_grad, twin_centred, piece + units
