@@ -1,6 +1,8 @@
 """The command line. Each command imports what it needs, so that `--help`, `list` and `show` start at once."""
 
 import argparse
+import atexit
+import gc
 import json
 import logging
 import os
@@ -145,6 +147,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     logging.basicConfig(format="%(message)s")
+    gc.set_threshold(50_000)  # the large imports make many objects and no garbage
+    atexit.register(gc.freeze)  # nor is a last pass over them of any use
     try:
         return args.handler(args)
     except (InputError, OSError) as error:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
+from unittest.mock import patch
 
 from paceline.models.errors import InputError
 from paceline.models.home import home
@@ -61,6 +62,21 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextmanager
+def _lean() -> Iterator[None]:
+    """Leaves out the autoscaler, the usage reporter and the metrics agent, for which `ray.init` has no options.
+
+    They do nothing for a private Ray, and are over half of its start and most of its shutdown.
+    """
+    idle = dict.fromkeys(["start_monitor", "start_api_server"], lambda *arguments, **options: None)
+    with (
+        patch.multiple("ray._private.node.Node", create=True, **idle),
+        patch("ray._private.utils.get_dashboard_dependency_error", ImportError, create=True),
+        environment({"RAY_enable_metrics_collection": "0"}),
+    ):
+        yield
+
+
+@contextmanager
 def connect() -> Iterator[bool]:
     """Yields whether the cluster is our own. Its processes end with the calling thread at the latest."""
     import ray
@@ -75,7 +91,7 @@ def connect() -> Iterator[bool]:
         if private:
             ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its variable when it was imported
             AuthenticationTokenLoader.instance().reset_cache()
-            with environment(private_environment(home() / "ray")):
+            with environment(private_environment(home() / "ray")), _lean():
                 ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
         else:
             ray.init(logging_level=logging.ERROR)

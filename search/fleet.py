@@ -14,6 +14,7 @@ import ray
 from ray import tune
 from ray._private import ray_constants
 from ray.exceptions import RayActorError, RayError
+from ray.tune.schedulers import FIFOScheduler
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from paceline.search import cluster
@@ -112,12 +113,11 @@ class Fleet:
                 tune.Tuner(
                     Worker,
                     param_space={"relay": f"relay-{token}", "resources": placement.resources},
-                    tune_config=tune.TuneConfig(num_samples=placement.workers),
+                    tune_config=tune.TuneConfig(num_samples=placement.workers, scheduler=_Watcher(self._events)),
                     run_config=tune.RunConfig(
                         storage_path=folder,
                         verbose=0,
-                        stop=_Closing(self._closing),
-                        callbacks=[_Watcher(self)],
+                        stop=_Closing(self._closing, self._relay),
                         failure_config=tune.FailureConfig(max_failures=-1),
                         checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                     ),
@@ -147,36 +147,37 @@ class Fleet:
 
 
 class _Unsaved:
-    """Tune pickles its stopper and callbacks for a restore that paceline never asks for."""
+    """Tune pickles its stopper and scheduler for a restore that paceline never asks for."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
 
 
 class _Closing(_Unsaved, tune.Stopper):
-    def __init__(self, closing: threading.Event) -> None:
-        self._closing = closing
+    def __init__(self, closing: threading.Event, relay: Any) -> None:
+        self._closing, self._relay = closing, relay
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         return False
 
     def stop_all(self) -> bool:
-        return self._closing.is_set()
+        if closing := self._closing.is_set():
+            self._relay.dismiss.remote()
+        return closing
 
 
-class _Watcher(_Unsaved, tune.Callback):
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+class _Watcher(_Unsaved, FIFOScheduler):
+    """Not a callback: given one, Tune imports MLflow for its usage statistics, which delays the workers by seconds."""
 
-    def on_trial_recover(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+    def __init__(self, events: queue.SimpleQueue[Event]) -> None:
+        super().__init__()
+        self._events = events
+
+    def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
         # `trial.get_error` reads a copy that Tune makes only when it saves its state.
         report = Path(trial.error_file).read_text(errors="replace") if trial.error_file else ""
         lines = [line.strip() for line in report.splitlines() if line.strip()]
-        self._fleet._events.put(Lost(trial.trial_id, (lines or ["no cause is known"])[-1][:400]))
-
-    def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
-        if self._fleet._closing.is_set():
-            self._fleet._relay.dismiss.remote()
+        self._events.put(Lost(trial.trial_id, (lines or ["no cause is known"])[-1][:400]))
 
 
 def _on(node_id: str) -> NodeAffinitySchedulingStrategy:

@@ -3,8 +3,6 @@
 import asyncio
 from typing import Any
 
-import ray
-
 from paceline.search.messages import Reply, Request
 
 
@@ -16,15 +14,14 @@ class Relay:
         self._supplied = asyncio.Event()
         self._inbox: asyncio.Queue[Request] = asyncio.Queue()
         self._callers: dict[str, asyncio.Future[Reply]] = {}
-        self._workers: list[Any] = []
+        self._dismissed = asyncio.Event()
 
     async def supply(self, references: list[Any]) -> None:
         self._supplies = references
         self._supplied.set()
 
-    async def join(self, actor: Any) -> list[Any]:
+    async def join(self) -> list[Any]:
         """References to the worker's `Brief` and to the data."""
-        self._workers.append(actor)
         await self._supplied.wait()
         return self._supplies
 
@@ -46,6 +43,7 @@ class Relay:
                 caller.set_result(reply)
 
     async def dismiss(self) -> None:
-        """Tune would wait for each worker's epoch to end, which can take minutes."""
-        while self._workers:
-            ray.kill(self._workers.pop())
+        self._dismissed.set()
+
+    async def dismissal(self) -> None:
+        await self._dismissed.wait()

@@ -1,16 +1,20 @@
 """The Tune Trainable that holds one device for as long as the study runs."""
 
 import logging
+import threading
 import time
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import ray
 from ray import tune
+from ray.exceptions import RayError
 
 from paceline.models.model import Model
 from paceline.search.cluster import restore_home
+from paceline.search.imports import uncollected
 from paceline.search.messages import Request
 from paceline.search.spec import StudySpec
 from paceline.search.store import Store
@@ -63,20 +67,28 @@ class Worker(tune.Trainable):
         restore_home()
         logging.getLogger("ray.tune").setLevel(logging.ERROR)  # its advice on slow set-ups is for short-lived trials
         self._relay = ray.get_actor(config["relay"])
-        supplies: Any = ray.get(self._relay.join.remote(ray.get_runtime_context().current_actor))
+        threading.Thread(target=self._leave, args=[ray.get_runtime_context().current_actor], daemon=True).start()
+        supplies: Any = ray.get(self._relay.join.remote())
         brief: Brief = ray.get(supplies[0])
         self._name = f"{self.trial_id}/{ray.get_runtime_context().get_actor_id()}"
         if problem := check_store(brief.store, brief.token):
             self._give_up(problem)
         try:
-            from paceline.models.device import prepare
-            from paceline.search.training import Training
+            with uncollected():
+                from paceline.models.device import prepare
+                from paceline.search.training import Training
 
             device = prepare(brief.gpu, brief.threads)
             self._training = Training(brief.spec, brief.model, ray.get(supplies[1]), device, brief.store)
         except Exception as error:
             traceback.print_exc()
             self._give_up(f"a worker could not start: {type(error).__name__}: {error}")
+
+    def _leave(self, actor: Any) -> None:
+        """Ends this worker when the study ends. Tune would wait for its epoch, which can take minutes."""
+        with suppress(RayError):
+            ray.get(self._relay.dismissal.options(max_task_retries=-1).remote())
+        ray.kill(actor)
 
     def step(self) -> dict[str, Any]:
         end = time.monotonic() + STEP_SECONDS

@@ -1,6 +1,5 @@
 """The mirror's process. `process.py` starts it and describes how they talk."""
 
-import gc
 import math
 import os
 import select
@@ -9,6 +8,7 @@ import threading
 import time
 from contextlib import suppress
 
+from paceline.search.imports import uncollected
 from paceline.search.storage import redact
 from paceline.search.studies import Studies, Study, UnknownStudy
 from paceline.search.tracking.links import note, tracking_uri
@@ -45,11 +45,9 @@ def follow(study: Study, parent: Parent) -> str:
     in_doubt = not study.attrs().get("mlflow", {"caught_up": True})["caught_up"]
     note(study, **{"caught_up": False} if study.status().driven else {})  # before the slow import: a kill may come
 
-    gc.disable()  # the import makes many objects and no garbage
-    from paceline.search.tracking.mirror import Mirror
+    with uncollected():
+        from paceline.search.tracking.mirror import Mirror
 
-    gc.freeze()
-    gc.enable()
     mirror, failures, last = Mirror(study, in_doubt), 0, False
 
     def go_on() -> bool:

@@ -10,8 +10,10 @@ import os
 from importlib import import_module
 from pathlib import Path
 
+import ray
 import torch
 from ray import tune
+from ray._private import ray_constants
 from ray.air.integrations.mlflow import MLflowLoggerCallback
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search.optuna import OptunaSearch
@@ -148,7 +150,8 @@ def main():
     os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"
     os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = str(at_once)  # else its actors start one after another
     rungs = algorithms.rungs(spec, epochs)
-    with cluster.connect():
+    ray_constants.ENABLE_RAY_CLUSTER = False  # binds loopback
+    with cluster.environment(cluster.private_environment(home() / "ray")), ray.init("local", include_dashboard=False):
         results = tune.Tuner(
             tune.with_resources(tune.with_parameters(Trial, **trainable_arguments(problem, options)), resources),
             tune_config=tune.TuneConfig(
