@@ -7,15 +7,18 @@ element. All of it is wrapping int32 arithmetic, so that a kernel can draw the v
 
 import math
 from functools import cache
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 SPREAD, FIRST, SECOND = 0x61C88647, 0x2C1B3C6D, 0x297A2D39
 AUGMENTATION = -1  # the layer number that the input's warp draws from
+Bits = TypeVar("Bits", Tensor, np.ndarray)  # on a few values NumPy is several times quicker
 
 
-def _scramble(bits: Tensor) -> Tensor:
+def scramble(bits: Bits) -> Bits:
     """A bijection, in place. The `&` makes a signed shift a logical one."""
     bits ^= (bits >> 15) & 0x1FFFF
     bits *= FIRST
@@ -24,19 +27,19 @@ def _scramble(bits: Tensor) -> Tensor:
     return bits
 
 
-def derive(key: Tensor, number: Tensor | int) -> Tensor:
+def derive(key: Bits, number: Bits | int) -> Bits:
     """An independent key: a step's from a seed, or a layer's from a step's."""
-    return _scramble(_scramble(key * SPREAD) + number)
+    return scramble(scramble(key * SPREAD) + number)
 
 
 @cache  # never evicted: a CUDA graph may hold the address
 def multipliers(count: int, device: torch.device) -> Tensor:
-    return _scramble(torch.arange(1, count + 1, dtype=torch.int32, device=device) * SPREAD) | 1
+    return scramble(torch.arange(1, count + 1, dtype=torch.int32, device=device) * SPREAD) | 1
 
 
 def sample_keys(key: Tensor, count: int) -> Tensor:
     """A key for each sample of a batch: [*key.shape, count]."""
-    return _scramble(multipliers(count, key.device) ^ key[..., None])
+    return scramble(multipliers(count, key.device) ^ key[..., None])
 
 
 def threshold(keep: Tensor) -> Tensor:

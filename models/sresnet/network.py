@@ -66,7 +66,7 @@ class SResNet(nn.Module):
     def __init__(self, params: SResNetParams, schema: Schema) -> None:
         super().__init__()
         self.p_s, self.p_h, self.groups, self.width = params.p_s, params.p_h, params.groups, params.width
-        self._below_p_s, self.below_p_h = masks.threshold(torch.tensor([params.p_s, params.p_h], device="cpu"))
+        self.below_p_s, self.below_p_h = masks.threshold(torch.tensor([params.p_s, params.p_h], device="cpu"))
         maps, units, size = params.pieces * params.width, params.pieces * params.dense, params.filter_size
         self.layers = nn.ModuleList(
             Layer(nn.Conv2d(inputs, maps, size, padding=size // 2, bias=False), nn.BatchNorm2d(maps), params.pieces)
@@ -87,7 +87,7 @@ class SResNet(nn.Module):
         h = self.layers[0](x).contiguous(memory_format=torch.channels_last)
         channels = torch.arange(self.width, device=x.device) % x.shape[1]
         x = x[:, channels].contiguous(memory_format=torch.channels_last)
-        gates = None if samples is None else self.gates(samples)[..., None, None]
+        gates = None if samples is None else masks.kept(samples[2::2], 1, self.below_p_s)[..., None, None]
         number = 1
         for group, blocks in enumerate(self.groups):
             if group:
@@ -104,18 +104,10 @@ class SResNet(nn.Module):
         samples = None
         if self.training:
             key = torch.randint(2**31 - 1, (), dtype=torch.int32, device=x.device) if key is None else key
-            samples = self.sample_keys(key, len(x))
+            numbers = torch.arange(len(self.layers) + 1, dtype=torch.int32, device=x.device)
+            samples = masks.sample_keys(masks.derive(key, numbers), len(x))
         mask = self._dropout(samples, len(self.layers), (self.output.in_features,))
         return self.output(self.dense(self.features(x, samples), mask))
-
-    def sample_keys(self, key: Tensor, count: int) -> Tensor:
-        """[layers, count], from a step's key."""
-        numbers = torch.arange(len(self.layers) + 1, dtype=torch.int32, device=key.device)
-        return masks.sample_keys(masks.derive(key, numbers), count)
-
-    def gates(self, samples: Tensor) -> Tensor:
-        """[blocks, B, 1]: 1.0 where a sample's input shortcut is connected."""
-        return masks.kept(samples[2::2], 1, self._below_p_s)
 
     def _dropout(self, samples: Tensor | None, number: int, shape: tuple[int, ...]) -> Tensor | None:
         """The scaled mask [B, *shape] of a layer's output. Its bits are counted with the channel running fastest."""

@@ -6,8 +6,10 @@ With as many maps as units, the second piece of maxout is the constant 0, which 
 from typing import NamedTuple
 
 import numpy as np
+from numba import prange
 
-from paceline.models.sresnet.simd.lanes import LANES, draws, full, kernel, load, spread, store
+from paceline.models.sresnet.simd.compiling import kernel
+from paceline.models.sresnet.simd.lanes import LANES, draws, full, load, spread, store
 
 EPSILON, MOMENTUM = 1e-5, 0.1  # nn.BatchNorm2d's
 MEAN, SCALE, BETA, INVERSE_SD, SLOPE, OFFSET = range(6)  # the columns of `norm`, which has a row for each map
@@ -28,9 +30,11 @@ def normalise(
     beta: np.ndarray,
     running_mean: np.ndarray,
     running_variance: np.ndarray,
+    batches: np.ndarray,
     norm: np.ndarray,
 ) -> None:
     """Fills `norm` from a convolution's `sums` over `count` values, or without any from the running statistics."""
+    batches[0] += len(sums) > 0
     for m in range(len(norm)):
         mean, variance = running_mean[m], running_variance[m]
         if len(sums):
@@ -63,8 +67,6 @@ def normalise_backward(
 
 @kernel
 def activate(
-    part: int,
-    parts: int,
     z: np.ndarray,
     norm: np.ndarray,
     keys: np.ndarray,
@@ -78,7 +80,8 @@ def activate(
 ) -> None:
     """Unless `skipped` is empty, adds it and the `images` times their `gates` [blocks, LANES] (equation 2)."""
     blocks, height, width, units, _ = h.shape
-    for block in range(part, blocks, parts):
+    for index in prange(blocks):
+        block = np.int64(index)
         for pixel in range(height * width):
             colour = 0
             for m in range(units):
@@ -100,8 +103,6 @@ def activate(
 
 @kernel
 def activate_backward(
-    part: int,
-    parts: int,
     z: np.ndarray,
     norm: np.ndarray,
     keys: np.ndarray,
@@ -110,11 +111,13 @@ def activate_backward(
     gain: np.ndarray,
     grad_h: np.ndarray,
     sums: np.ndarray,
-    grad_z: np.ndarray,
 ) -> None:
-    """Runs twice: first to add up the `sums` that batch norm needs, then, with none, to write `grad_z`."""
+    """Runs twice: first to add up the `sums` that batch norm needs, then, with none, to replace `z` by its gradient."""
     blocks, height, width, units, _ = grad_h.shape
-    for block in range(part, blocks, parts):
+    for index in prange(blocks):
+        block = np.int64(index)
+        for m in range(2 * len(norm) if len(sums) else 0):
+            store(sums, (block, 0, m), full(0))
         real = full(0) < load(gain, (block,))
         for pixel in range(height * width):
             for m in range(units):
@@ -135,5 +138,5 @@ def activate_backward(
                         store(sums, (block, piece, 1), load(sums, (block, piece, 1)) + grad * centred)
                     else:
                         grad = grad - spread(norm, (piece, OFFSET)) - centred * spread(norm, (piece, SLOPE))
-                        store(grad_z, (block, 0, pixel, piece), grad * spread(norm, (piece, SCALE)) * real)
+                        store(z, (block, 0, pixel, piece), grad * spread(norm, (piece, SCALE)) * real)
                     grad, centred, piece = twin_grad, twin_centred, piece + units

@@ -7,13 +7,13 @@ core. Where a tile overhangs the last channel, it repeats that channel.
 from typing import Any
 
 import numpy as np
+from numba import prange
 
+from paceline.models.sresnet.simd.compiling import inlined, kernel
 from paceline.models.sresnet.simd.lanes import (
     HALF,
     LANES,
     full,
-    inlined,
-    kernel,
     load,
     load_half,
     spread,
@@ -26,14 +26,15 @@ BAND = 64  # pixels that a tile of the filters' gradient sums at a time
 
 
 @kernel
-def convolve(
-    part: int, parts: int, x: np.ndarray, filters: np.ndarray, addend: np.ndarray, z: np.ndarray, sums: np.ndarray
-) -> None:
-    """z = x * filters + addend. `sums` [blocks, maps, 2, LANES] gains z and z². Either extra may be empty."""
+def convolve(x: np.ndarray, filters: np.ndarray, addend: np.ndarray, z: np.ndarray, sums: np.ndarray) -> None:
+    """z = x * filters + addend. `sums` [blocks, maps, 2, LANES] gets those of z and z². Either extra may be empty."""
     blocks, height, width, channels, _ = x.shape
     maps, size, _, _ = filters.shape
     reach, last = size // 2, maps - 1
-    for block in range(part, blocks, parts):
+    for index in prange(blocks):
+        block = np.int64(index)
+        for m in range(2 * maps if len(sums) else 0):
+            store(sums, (block, 0, m), full(0))
         for row in range(height):
             for column in range(width):
                 left = max(0, reach - column)
@@ -78,7 +79,13 @@ def _totals(sums: Any) -> Any:
 
 
 @kernel
-def add_filter_gradient(part: int, parts: int, x: np.ndarray, grad_z: np.ndarray, grad_filters: np.ndarray) -> None:
+def add_filter_gradient(x: np.ndarray, grad_z: np.ndarray, grad_filters: np.ndarray, parts: int) -> None:
+    for part in prange(parts):
+        _add_filter_gradient(np.int64(part), parts, x, grad_z, grad_filters)
+
+
+@inlined
+def _add_filter_gradient(part: int, parts: int, x: np.ndarray, grad_z: np.ndarray, grad_filters: np.ndarray) -> None:
     """Takes a band of rows at a time, copied so that a tile reads them in order and from the first cache."""
     blocks, height, width, channels, _ = x.shape
     maps, size, _, _ = grad_filters.shape

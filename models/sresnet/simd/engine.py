@@ -1,22 +1,34 @@
 """The reference engine, with each member's hidden layers computed by the kernels."""
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from paceline.models import masks
 from paceline.models.engine import State
 from paceline.models.params import Params
 from paceline.models.reference import ReferenceEngine
+from paceline.models.sresnet.simd import maps
 from paceline.models.sresnet.simd.activation import Dropout
+from paceline.models.sresnet.simd.compiling import match_torch_threads
 from paceline.models.sresnet.simd.lanes import LANES
-from paceline.models.sresnet.simd.layer import Layer, new_maps
+from paceline.models.sresnet.simd.layer import Layer
 
-NO_KEYS = np.zeros((0, LANES), np.int32)
+NO_KEYS, CPU = np.zeros((0, LANES), np.int32), torch.device("cpu")
+
+
+class _Pass(NamedTuple):
+    """What belongs to one batch's way through the layers. Masks are listed by the number of their layer."""
+
+    samples: int  # 0 in an evaluation
+    keep_all: Dropout
+    dropouts: list[Dropout]
+    gates: np.ndarray  # [layers, blocks, LANES]
+    unpooled: list[np.ndarray]
 
 
 class SimdEngine(ReferenceEngine):
@@ -24,7 +36,7 @@ class SimdEngine(ReferenceEngine):
 
     def load(self, slot: int, params: Params, state: State) -> None:
         super().load(slot, params, state)
-        self._modules[slot] = _Network(self._modules[slot])
+        self._modules[slot] = _Network(self._modules[slot], self._schema.input_shape)
 
     def state(self, slot: int) -> State:
         return {name.removeprefix("plain."): tensor for name, tensor in super().state(slot).items()}
@@ -36,98 +48,70 @@ class SimdEngine(ReferenceEngine):
 class _Network(nn.Module):
     """Stands in for an `SResNet`, whose tensors it reads and writes in place."""
 
-    def __init__(self, plain: Any) -> None:
+    def __init__(self, plain: Any, input_shape: tuple[int, ...]) -> None:
         super().__init__()
-        self.plain = plain
-        self._layers = [Layer(layer) for layer in (*plain.layers, plain.dense)]
+        self.plain, threads = plain, match_torch_threads()
+        self._layers = [Layer(layer, threads) for layer in (*plain.layers, plain.dense)]
+        largest = max(math.prod(input_shape[1:]) * plain.width, self._layers[-1].units)
+        self._multipliers = _multipliers(largest)
+        self._below_p_s, self._below_p_h = plain.below_p_s.item(), plain.below_p_h.item()
 
     def features(self, x: Tensor) -> Tensor:
-        return _rows(_Pass(self.plain, self._layers, x).features(), len(x))
+        return torch.from_numpy(maps.to_rows(self._trunk(x, self._begin(len(x))), len(x)))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.plain.output(_Pass(self.plain, self._layers, x).hidden())
+        run = self._begin(len(x))
+        return self.plain.output(self._dense(self._trunk(x, run), run, len(x)))
 
     def differentiate(self, x: Tensor, key: Tensor, loss_of: Callable[[Tensor], Tensor]) -> Tensor:
-        run = _Pass(self.plain, self._layers, x, key)
-        hidden = run.hidden().requires_grad_()
+        run = self._begin(len(x), key)
+        h = self._trunk(x, run)
+        hidden = self._dense(h, run, len(x)).requires_grad_()
         loss = loss_of(self.plain.output(hidden))
         loss.backward()
         assert hidden.grad is not None
-        run.backward(hidden.grad)
-        return loss.detach()
-
-
-class _Pass:
-    """One batch through the hidden layers. With a `key` for its masks, it is a training pass."""
-
-    def __init__(self, plain: Any, layers: list[Layer], x: Tensor, key: Tensor | None = None) -> None:
-        self._plain, self._layers, self._size = plain, layers, len(x)
-        self._images, self._samples = _maps(x.movedim(1, -1)), 0 if key is None else len(x)
-        self._pooled: list[tuple[Tensor, Tensor]] = []
-        lanes = len(self._images) * LANES
-        real = (np.arange(lanes).reshape(-1, LANES) < len(x)).astype(np.float32)
-        multipliers = masks.multipliers(max(x[0, 0].numel() * plain.width, layers[-1].units), x.device).numpy()
-        self._keep_all = Dropout(NO_KEYS, multipliers, 0.0, real)
-        self._dropouts = [self._keep_all] * len(layers)
-        self._gates = np.stack([real * plain.p_s] * sum(plain.groups))
-        if key is not None:
-            samples = plain.sample_keys(key, lanes)
-            self._gates = plain.gates(samples).numpy().reshape(-1, *real.shape)
-            below, gain = plain.below_p_h.item(), real / plain.p_h
-            keys = samples.numpy().reshape(-1, *real.shape)
-            self._dropouts = [Dropout(layer_keys, multipliers, below, gain) for layer_keys in keys]
-
-    def features(self) -> np.ndarray:
-        layers, images, samples, number = self._layers, self._images, self._samples, 1
-        h = layers[0].forward(images, self._keep_all, samples)
-        for group, blocks in enumerate(self._plain.groups):
-            if group:
-                pooled, winners = functional.max_pool2d(_planes(h), 2, return_indices=True)
-                self._pooled.append((_planes(h), winners))
-                h, images = _from_planes(pooled), _from_planes(functional.max_pool2d(_planes(images), 2))
-            for _ in range(blocks):
-                inner = layers[number].forward(h, self._dropouts[number], samples)
-                h = layers[number + 1].forward(inner, self._keep_all, samples, (h, images, self._gates[number // 2]))
-                number += 2
-        return h
-
-    def hidden(self) -> Tensor:
-        h = self.features()
-        self._feature_shape = h.shape
-        h = self._layers[-1].forward(h.reshape(len(h), 1, 1, -1, LANES), self._dropouts[-1], self._samples)
-        return _rows(h, self._size)
-
-    def backward(self, grad_hidden: Tensor) -> None:
         stem, *layers, dense = self._layers
-        grad = dense.input_gradient(dense.backward(_maps(grad_hidden[:, None, None]))).reshape(self._feature_shape)
-        for blocks in reversed(self._plain.groups):
+        grad = dense.input_gradient(dense.backward(maps.from_rows(hidden.grad.numpy()[:, None, None]))).reshape(h.shape)
+        for blocks in reversed(self.plain.groups):
             for _ in range(blocks):
                 second, first = layers.pop(), layers.pop()
                 grad = first.input_gradient(first.backward(second.input_gradient(second.backward(grad))), grad)
-            if self._pooled:
-                unpooled, winners = self._pooled.pop()
-                unpool = torch.ops.aten.max_pool2d_with_indices_backward
-                grad = _from_planes(unpool(_planes(grad), unpooled, 2, 2, 0, 1, False, winners))
+            if run.unpooled:
+                grad = maps.pool_backward(run.unpooled.pop(), grad)
         stem.backward(grad)
+        return loss.detach()
+
+    def _begin(self, samples: int, key: Tensor | None = None) -> _Pass:
+        """With a `key` it is a training pass, with the masks that the plain module would draw."""
+        plain, count = self.plain, len(self._layers)
+        real = (np.arange(samples + -samples % LANES) < samples).astype(np.float32).reshape(-1, LANES)
+        keep_all = Dropout(NO_KEYS, self._multipliers, 0.0, real)
+        if key is None:
+            return _Pass(0, keep_all, [keep_all] * count, np.stack([real * plain.p_s] * count), [])
+        layer_keys = masks.derive(key.numpy()[None], np.arange(count, dtype=np.int32))
+        keys = masks.scramble(_multipliers(real.size) ^ layer_keys[:, None]).reshape(count, -1, LANES)
+        gates = ((keys * self._multipliers[0]).astype(np.float32) < self._below_p_s) * real
+        gain = real / plain.p_h
+        dropouts = [Dropout(own, self._multipliers, self._below_p_h, gain) for own in keys]
+        return _Pass(samples, keep_all, dropouts, gates, [])
+
+    def _trunk(self, x: Tensor, run: _Pass) -> np.ndarray:
+        layers, images, number = self._layers, maps.from_rows(x.numpy().transpose(0, 2, 3, 1)), 1
+        h = layers[0].forward(images, run.keep_all, run.samples)
+        for group, blocks in enumerate(self.plain.groups):
+            if group:
+                run.unpooled.append(h)
+                h, images = maps.pool(h), maps.pool(images)
+            for _ in range(blocks):
+                inner = layers[number].forward(h, run.dropouts[number], run.samples)
+                h = layers[number + 1].forward(inner, run.keep_all, run.samples, (h, images, run.gates[number + 1]))
+                number += 2
+        return h
+
+    def _dense(self, h: np.ndarray, run: _Pass, rows: int) -> Tensor:
+        h = self._layers[-1].forward(h.reshape(len(h), 1, 1, -1, LANES), run.dropouts[-1], run.samples)
+        return torch.from_numpy(maps.to_rows(h, rows))
 
 
-def _maps(rows: Tensor) -> np.ndarray:
-    """[samples, height, width, channels] as maps."""
-    padded = functional.pad(rows, (0, 0) * 3 + (0, -len(rows) % LANES)).numpy()
-    maps = new_maps(len(padded) // LANES, *rows.shape[1:])
-    maps[:] = padded.reshape(-1, LANES, *rows.shape[1:]).transpose(0, 2, 3, 4, 1)
-    return maps
-
-
-def _rows(maps: np.ndarray, samples: int) -> Tensor:
-    return torch.from_numpy(maps.transpose(0, 4, 1, 2, 3).reshape(len(maps) * LANES, -1)[:samples])
-
-
-def _planes(maps: np.ndarray) -> Tensor:
-    """A view for torch's pooling: channels-last images in which each lane of a channel is a plane."""
-    return torch.from_numpy(maps.reshape(*maps.shape[:3], -1).transpose(0, 3, 1, 2))
-
-
-def _from_planes(planes: Tensor) -> np.ndarray:
-    array = np.ascontiguousarray(planes.numpy().transpose(0, 2, 3, 1))
-    return array.reshape(*array.shape[:3], -1, LANES)
+def _multipliers(count: int) -> np.ndarray:
+    return masks.multipliers(count, CPU).numpy()

@@ -5,10 +5,8 @@ Indices leave out the last axis, which holds the lanes. They are not checked, an
 
 import operator
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
-import numba
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
@@ -17,16 +15,6 @@ LANES = 16
 HALF = LANES // 2  # one AVX2 register
 
 _FLOAT, _INT, _INDEX = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-
-inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
-
-
-def kernel(function: Callable[..., None]) -> Callable[..., None]:
-    """Compiled on first use, and kept on disk. It runs without the GIL, so that threads can share its `parts`."""
-    compiled: Any = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
-    with suppress(RuntimeError):  # no cache folder is writable
-        compiled.enable_caching()
-    return compiled
 
 
 class Vector(types.Type):

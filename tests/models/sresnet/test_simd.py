@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 
 from paceline.models.cohort import Cohort, Member
 from paceline.models.sresnet import SResNetParams
-from paceline.models.sresnet.simd import layer
 from tests.models.sresnet.lockstep import (
     CASES,
     FLOAT32,
@@ -66,15 +65,16 @@ def test_gradients_equal_the_plain_modules_for_any_shape(input_shape, shape):
     assert distance(*moved) < FLOAT32
 
 
-def test_result_is_the_same_for_any_number_of_threads(monkeypatch):
-    monkeypatch.setattr(layer, "THREAD_ELEMENTS", 1)
-    case, states = Case((3, 8, 8), {"batch_size": 50}), []
-    for threads in (1, 3, 7):
-        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+def test_result_is_the_same_for_any_number_of_threads():
+    case, states, before = Case((3, 8, 8), {"batch_size": 50}), [], torch.get_num_threads()
+    for threads in (3, 7, 1):
+        torch.set_num_threads(threads)
         member, engine = Alone(case, 0), make_engine("simd", case, 1, "cpu")
         engine.load(0, member.params, member.start)
+        assert torch.get_num_threads() == threads
         step_together(engine, {0: member}, 1, "cpu", FLOAT32)
         states.append(engine.state(0))
+    torch.set_num_threads(before)
     assert all(torch.equal(state[name], states[0][name]) for state in states for name in state)
 
 

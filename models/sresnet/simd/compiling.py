@@ -1,0 +1,36 @@
+"""Turns functions into kernels, which are compiled on first use and kept in Numba's cache on disk."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from types import FunctionType
+from typing import Any
+
+import numba
+import torch
+
+inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+def kernel(function: Callable[..., Any], parallel: bool = False) -> Any:
+    compiled = numba.njit(parallel=parallel, nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    with suppress(RuntimeError):  # no cache folder is writable
+        compiled.enable_caching()
+    return compiled
+
+
+@cache
+def threaded(serial: Any) -> Any:
+    """The same kernel, with its `prange` shared among threads. Each sum is one thread's, so the result is the same."""
+    function = FunctionType(serial.py_func.__code__, serial.py_func.__globals__)
+    function.__qualname__ += "_threaded"  # the cache tells kernels apart by name
+    return kernel(function, parallel=True)
+
+
+def match_torch_threads() -> int:
+    """Gives `threaded` kernels as many threads as torch has, and returns that number."""
+    threads = torch.get_num_threads()
+    if threads > 1:
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        torch.set_num_threads(threads)  # the two may share an OpenMP, which Numba's start sets to all cores
+    return threads
