@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 from paceline.models.errors import InputError
 from paceline.models.home import home
@@ -67,9 +67,8 @@ def _lean() -> Iterator[None]:
 
     They do nothing for a private Ray, and are over half of its start and most of its shutdown.
     """
-    idle = dict.fromkeys(["start_monitor", "start_api_server"], lambda *arguments, **options: None)
     with (
-        patch.multiple("ray._private.node.Node", create=True, **idle),
+        patch.multiple("ray._private.node.Node", create=True, start_monitor=Mock(), start_api_server=Mock()),
         patch("ray._private.utils.get_dashboard_dependency_error", ImportError, create=True),
         environment({"RAY_enable_metrics_collection": "0"}),
     ):

@@ -3,21 +3,26 @@
 import dataclasses
 import json
 import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+from multiprocessing import get_context
 
 import numpy as np
 from scipy.stats import qmc
 
 from paceline.models import registry
+from paceline.models.cohort import Cohort, Member
 from paceline.models.data.dataset import Dataset
 from paceline.models.data.loading import load
+from paceline.models.device import prepare
+from paceline.models.subsets import DeviceData
 from paceline.search.spec import Range, StudySpec
 from paceline.search.specfile import read_spec
 
 # Changes to the presets. Their ranges and schedules stay; `usps` shrinks to what a CPU trains in seconds.
-TASKS = {
-    "digits": [],
-    "usps": ["params.depth=6", "params.width=8", "params.dense=32", "params.batch_size=64", "params.epochs=20"],
-}
+SMALL = ["params.width=8", "params.dense=32", "params.batch_size=64", "params.epochs=20"]
+TASKS = {"digits": ("digits", []), "usps-6": ("usps", [*SMALL, "params.depth=6"]), "usps-54": ("usps", SMALL)}
+MODEL = registry.find("sresnet")
 USPS_ROWS = 960
 NEIGHBOURS = 24
 WORST_LOSS = 10.0  # stands for any higher one, and for NaN
@@ -29,7 +34,8 @@ def with_defaults(preset, *overrides):
 
 
 def task_spec(task):
-    return with_defaults(task, *TASKS[task])
+    preset, changes = TASKS[task]
+    return with_defaults(preset, *changes)
 
 
 def ranges(spec):
@@ -60,30 +66,32 @@ def _dataset(spec):
     return Dataset(dataclasses.replace(data.schema, input_shape=(1, 8, 8)), halved, data.y[rows], USPS_ROWS)
 
 
-def record(task, count, cache):
-    """`count` pairs of settings and validation losses by epoch. Trains those that the cache lacks."""
-    spec, file = task_spec(task), cache / f"{task}.jsonl"
-    cache.mkdir(parents=True, exist_ok=True)
+def record(task, count, folder):
+    """`count` pairs of settings and validation losses by epoch. Trains those that the folder lacks, on all cores."""
+    file = folder / f"{task}.jsonl"
+    folder.mkdir(parents=True, exist_ok=True)
     rows = [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
-    if len(rows) >= count:
-        return rows[:count]
+    spec = task_spec(task)
+    points = qmc.Sobol(len(ranges(spec)), rng=0).random_base2(count.bit_length())[len(rows) : count]
+    settings = [from_unit(spec, point) for point in points]
+    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool, file.open("a") as lines:
+        for row in zip(settings, pool.map(partial(train, task), settings, range(len(rows), count)), strict=True):
+            rows.append(row)
+            print(json.dumps(row), file=lines, flush=True)
+    return rows[:count]
 
-    from paceline.models.cohort import Cohort, Member
-    from paceline.models.device import prepare
-    from paceline.models.subsets import DeviceData
 
-    model = registry.find(spec.model)
-    data = DeviceData(_dataset(spec), model.scaling, prepare(False, 1))
-    points = qmc.Sobol(len(ranges(spec)), rng=0).random_base2(count.bit_length())
-    for seed in range(len(rows), count):
-        values = from_unit(spec, points[seed])
-        member = Member(model.params(**spec.values(values)), seed)
-        cohort = Cohort(model, member, data, 1)
-        slot = cohort.add(member)
-        rows.append([values, [cohort.train_epoch()[slot]["val_loss"] for _ in range(member.params.epochs)]])
-        with file.open("a") as lines:
-            print(json.dumps(rows[-1]), file=lines)
-    return rows
+@cache
+def _data(task):
+    return DeviceData(_dataset(task_spec(task)), MODEL.scaling, prepare(False, 1))
+
+
+def train(task, values, seed):
+    """A real trial's validation losses."""
+    member = Member(MODEL.params(**task_spec(task).values(values)), seed)
+    cohort = Cohort(MODEL, member, _data(task), 1)
+    slot = cohort.add(member)
+    return [cohort.train_epoch()[slot]["val_loss"] for _ in range(member.params.epochs)]
 
 
 class Interpolated:

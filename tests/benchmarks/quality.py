@@ -18,7 +18,8 @@ from paceline.search.searching import derive_seed
 from paceline.search.space import Space
 from paceline.search.spec import MAX_TRIALS, Budget
 from tests.benchmarks import curves
-from tests.benchmarks.simulated import MODEL, simulated_training, study_in_memory
+from tests.benchmarks.curves import MODEL
+from tests.benchmarks.simulated import simulated_training, study_in_memory
 
 # Trials at once, and random search's trials: four times the default budget, the `usps` preset's, and a quarter of each.
 SETTINGS = {"laptop": (2, 256), "gpu": (32, 1024), "laptop-short": (2, 64), "gpu-short": (32, 256)}

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from optuna.storages import InMemoryStorage
 
-from paceline.models import registry
 from paceline.models.data.dataset import Dataset, Schema
 from paceline.search.coordinator import Coordinator
 from paceline.search.progress import Progress
@@ -15,9 +14,8 @@ from paceline.search.space import Space
 from paceline.search.status import Status
 from paceline.search.studies import Studies
 from paceline.search.training import Training
-from tests.benchmarks.curves import with_defaults
+from tests.benchmarks.curves import MODEL, with_defaults
 
-MODEL = registry.find("sresnet")
 _NO_DATA = Dataset(Schema((1, 16, 16), tuple(range(10))), np.zeros((2, 1, 16, 16), np.uint8), np.zeros(2, int), 1)
 
 
