@@ -20,6 +20,7 @@ from paceline.api.guard import service_token, token_file
 from paceline.api.listening import listen
 from paceline.api.ray_jobs import ClusterError
 from paceline.api.service import Service
+from paceline.search import plots
 from paceline.search.storage import redact
 from paceline.search.studies import Studies
 
@@ -49,7 +50,10 @@ def serve(host: str, port: int) -> int:
     try:
         with listen(host, port) as listener:
             token, studies = service_token(), Studies()
+            loading = threading.Thread(target=plots.preload, daemon=True)
+            loading.start()  # while Ray starts
             with running_stack() as stack:
+                loading.join()
                 return _run(listener, host, token, studies, stack)
     except KeyboardInterrupt:
         return 0

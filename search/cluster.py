@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import secrets
 import site
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -90,7 +91,11 @@ def connect() -> Iterator[bool]:
         if private:
             ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its variable when it was imported
             AuthenticationTokenLoader.instance().reset_cache()
-            with environment(private_environment(home() / "ray")), _lean():
+            own = {
+                "RAY_AUTH_TOKEN": secrets.token_hex(32),  # nobody else joins this Ray
+                "RAY_worker_niceness": "0",  # at Ray's 15, any other busy process would all but halt the training
+            }
+            with environment(private_environment(home() / "ray") | own), _lean():
                 ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
         else:
             ray.init(logging_level=logging.ERROR)

@@ -3,7 +3,6 @@
 import errno
 import logging
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -16,9 +15,9 @@ from optuna.samplers import BaseSampler
 from paceline.models.errors import InputError
 from paceline.search.confirmation import Members
 from paceline.search.coordinator import Coordinator
+from paceline.search.desk import Desk
 from paceline.search.lease import Lease, LeaseLost
-from paceline.search.messages import Request, StudyFailed
-from paceline.search.placement import Placement
+from paceline.search.messages import StudyFailed
 from paceline.search.problem import Problem
 from paceline.search.progress import Progress
 from paceline.search.status import StudyState
@@ -30,8 +29,6 @@ if TYPE_CHECKING:
     from paceline.search.fleet import Fleet
 
 TICK = 0.1  # seconds
-STILLBIRTHS = 12  # workers in a row that may die before they have trained
-ARRIVAL_SECONDS = 10.0  # after the first worker, work is kept back this long for those still starting
 
 log = logging.getLogger("paceline")
 
@@ -105,38 +102,18 @@ class Driver:
     def _train(self, coordinator: Coordinator, progress: Progress) -> None:
         module = self._in_background(lambda: import_module("paceline.search.fleet"))
         fleet = self._fleet = module.Fleet(self._problem, self._study.store)
-        waiting, first_worker, stillbirths, warmed = "starting", 0.0, 0, False
+        desk, warmed = Desk(coordinator), False
         while not coordinator.done:
             events = fleet.events(TICK)
             self._check()
-            replies = {}
-            for event in events:
-                if isinstance(event, Exception):
-                    raise event
-                if isinstance(event, Placement):
-                    waiting, coordinator.expected_workers = f"waiting for {event.describe()}", event.present
-                elif isinstance(event, Request):
-                    replies[event.worker] = coordinator.exchange(event)
-                    first_worker, stillbirths = first_worker or time.monotonic(), 0 if event.epochs else stillbirths
-                else:
-                    lost = [worker for worker in coordinator.held if worker.startswith(f"{event.seat}/")]
-                    log.warning("A worker died, and is being replaced: %s", redact(event.cause))
-                    for worker in lost:
-                        coordinator.lose(worker, event.cause)
-                    if (stillbirths := stillbirths + (not lost)) >= STILLBIRTHS:
-                        raise StudyFailed(f"workers keep dying as they start: {event.cause}")
-            coordinator.advance()
-            coordinator.save()
+            replies = desk.serve(events)
             if replies:
                 fleet.answer(replies)
             coordinator.search.ledger.sync()
-            if first_worker and time.monotonic() - first_worker > ARRIVAL_SECONDS:
-                coordinator.expected_workers = 1
             if coordinator.stage.phase == "refit" and not warmed:  # torch takes seconds to import
                 threading.Thread(target=import_module, args=("paceline.search.verdict",), daemon=True).start()
                 warmed = True
-            state, reason = "running" if first_worker else "queued", None if coordinator.held else waiting
-            self._lease.update(state=state, reason=reason, **progress.figures())
+            self._lease.update(state=desk.state, reason=desk.reason, **progress.figures())
         fleet.close()
 
     def _conclude(self, coordinator: Coordinator) -> None:

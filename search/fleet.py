@@ -5,9 +5,9 @@ import queue
 import tempfile
 import threading
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 from uuid import uuid4
 
 import ray
@@ -18,7 +18,8 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from paceline.search import cluster
-from paceline.search.messages import Reply, Request, StudyFailed
+from paceline.search.desk import Event
+from paceline.search.messages import Lost, Reply, StudyFailed
 from paceline.search.nodes import await_node
 from paceline.search.placement import Placement
 from paceline.search.problem import Problem
@@ -33,17 +34,6 @@ TUNE_SETTINGS = {
     "TUNE_PRINT_ALL_TRIAL_ERRORS": "0",
     "TUNE_MAX_PENDING_TRIALS_PG": "256",
 }
-
-
-@dataclass(frozen=True)
-class Lost:
-    """The worker whose name begins with `seat` died."""
-
-    seat: str
-    cause: str
-
-
-Event = Request | Lost | Placement | Exception
 
 
 class Fleet:
@@ -109,7 +99,12 @@ class Fleet:
         pump.start()
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # it warns of unplaced workers, which are meant
         try:
-            with tempfile.TemporaryDirectory(prefix="paceline-") as folder, cluster.environment(TUNE_SETTINGS):
+            with (
+                tempfile.TemporaryDirectory(prefix="paceline-") as folder,
+                cluster.environment(TUNE_SETTINGS),
+                # Tune's one default variable is for Lightning. Without it, a worker takes a process that is ready.
+                patch("ray.tune.execution.class_cache.DEFAULT_ENV_VARS", {}, create=True),
+            ):
                 tune.Tuner(
                     Worker,
                     param_space={"relay": f"relay-{token}", "resources": placement.resources},

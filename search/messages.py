@@ -47,3 +47,11 @@ class Reply:
     stop: list[str] = field(default_factory=list)  # ended for good
     forget: list[str] = field(default_factory=list)  # now another worker's
     assignments: list[Assignment] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Lost:
+    """The worker whose name begins with `seat` died."""
+
+    seat: str
+    cause: str

@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from importlib import import_module
 from typing import Any, TypeVar
 
 import numpy as np
@@ -35,6 +36,12 @@ def figure(study: Study, kind: str) -> go.Figure | None:
         drawn.layout.title = {"text": title}
         drawn.update_layout(template="plotly_white", margin={"l": 60, "r": 20, "t": 50, "b": 50})
     return drawn
+
+
+def preload() -> None:
+    """Imports what the first plots would otherwise keep a reader waiting seconds for."""
+    import_module("optuna.importance")
+    import_module("optuna.visualization")
 
 
 def _text(value: Any) -> str:

@@ -10,6 +10,7 @@ from paceline.models.predictor import Predictor
 from paceline.search.messages import StudyFailed
 from paceline.search.problem import Problem
 from paceline.search.studies import Study
+from paceline.search.trees import map_leaves
 from paceline.search.trials import Trial, finite
 
 
@@ -27,12 +28,4 @@ def test_and_export(study: Study, problem: Problem, winner: Trial, head: str, ke
         predictor.save(Path(folder))
         (store / f"model-{winner.number}").upload(Path(folder))
     study.set("test_reads", study.attrs().get("test_reads", 0) + 1)  # first, so that no read goes uncounted
-    return _valid_json(predictor.evaluate(problem.read_test()))
-
-
-def _valid_json(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _valid_json(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_valid_json(item) for item in value]
-    return finite(value) if isinstance(value, float) else value
+    return map_leaves(predictor.evaluate(problem.read_test()), float, finite)

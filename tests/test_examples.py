@@ -1,20 +1,15 @@
 import json
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 
+from tests.processes import paceline
+
 ROOT = Path(__file__).parents[1]
-
-
-def paceline(*arguments, cwd):
-    command = [Path(sys.executable).with_name("paceline"), *arguments]
-    return subprocess.run(command, cwd=cwd, stdout=subprocess.PIPE, text=True, check=True, timeout=360).stdout
 
 
 def test_guide_quotes_the_example_as_it_is():
@@ -30,7 +25,7 @@ def test_guides_study_runs_and_its_winner_predicts_without_the_source(tmp_path):
     project = shutil.copytree(ROOT / "examples", tmp_path / "project")
     changes = "budget.trials=4", "params.epochs=4", "confirm={top: 1, seeds: 2}", "objective=top2", "maximize=[top2]"
     options = [f"--set={change}" for change in (*changes, "resources.workers=1")]
-    study = json.loads(paceline("run", "project/study.yaml", "--json", *options, cwd=tmp_path))
+    study = json.loads(paceline("run", "project/study.yaml", "--json", *options, cwd=tmp_path).stdout)
     assert (study["state"], study["counts"]["failed"]) == ("finished", 0)
     assert "stacked" in study["engine"]
     assert study["best"]["value"] > 0.9
@@ -38,5 +33,5 @@ def test_guides_study_runs_and_its_winner_predicts_without_the_source(tmp_path):
     shutil.rmtree(project)
     digits = load_digits()
     np.savez(tmp_path / "images.npz", x=digits.images[:200].astype(np.uint8))
-    labels = paceline("predict", "own-model", "images.npz", cwd=tmp_path).split()
+    labels = paceline("predict", "own-model", "images.npz", cwd=tmp_path).stdout.split()
     assert np.mean(np.array(labels, int) == digits.target[:200]) > 0.85

@@ -13,6 +13,7 @@ from mlflow.entities import Metric
 from paceline.models import registry
 from paceline.search.spec import StudySpec
 from paceline.search.storage import redact
+from paceline.search.trees import map_leaves
 from paceline.search.trials import Trial
 
 STUDY, TRIAL, STATE = "paceline.study", "paceline.trial", "paceline.state"  # tags
@@ -119,7 +120,7 @@ def of_study(summary: Mapping[str, Any], beat: float) -> Record:
         tags=_strings(tags),
         params=_strings(params),
         metrics=[_metric(name, value, beat, trials) for name, value in figures.items() if value is not None],
-        files=_redacted(files),
+        files=map_leaves(files, str, redact),
     )
 
 
@@ -135,13 +136,5 @@ def _key(name: str) -> str:
 def _strings(values: Mapping[str, Any]) -> dict[str, str]:
     return {
         _key(name): (json.dumps(value) if isinstance(value, dict | list) else str(value))[:5000]
-        for name, value in _redacted(dict(values)).items()
+        for name, value in map_leaves(dict(values), str, redact).items()
     }
-
-
-def _redacted(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _redacted(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_redacted(item) for item in value]
-    return redact(value) if isinstance(value, str) else value

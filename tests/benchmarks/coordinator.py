@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from paceline.search.studies import Studies
-from tests.benchmarks.simulated import Desk, lottery, simulated_training, usps_spec
+from tests.benchmarks.simulated import TimedLoop, lottery, simulated_training, usps_spec
 
 SLOTS = 32
 
@@ -26,23 +26,23 @@ def main():
     # Beside the user's files, because a temporary folder may be in memory, where a sync is free.
     with tempfile.TemporaryDirectory(dir=Path.home()) as folder:
         study = Studies(f"{folder}/optuna.log").admit(spec)
-        desk = Desk(study, time.process_time if options.cpu_time else time.perf_counter)
-        coordinator, ledger, costs = desk.coordinator, desk.coordinator.search.ledger, []
+        loop = TimedLoop(study, time.process_time if options.cpu_time else time.perf_counter)
+        coordinator, ledger, costs = loop.coordinator, loop.coordinator.search.ledger, []
         for end in range(tenth, options.trials + 1, tenth):
             seconds, started, epochs = 0.0, ledger.started, coordinator.epochs
             while ledger.started < max(end, started + 1):
-                replies, _, turn = desk.serve([training.request("worker")])
+                replies, _, turn = loop.serve([training.request("worker")])
                 seconds += turn
                 training.apply(replies["worker"])
                 training.train_epoch()
             starts, reports = (ledger.started - started) / seconds, (coordinator.epochs - epochs) / seconds
             costs.append(1 / starts)
             print(f"{end:7} {1e3 / starts:11.2f} {starts:9.0f} {reports:9.0f}", flush=True)
-    total = sum(desk.seconds.values())
+    total = sum(loop.seconds.values())
     print(f"Together: {coordinator.epochs / total:.0f} epoch reports (target 500) and ", end="")
     print(f"{ledger.started / total:.0f} trial starts (target 20) a second")
     print(f"The last {tenth} trials cost {costs[-1] / costs[0]:.2f} times the first {tenth} (target: at most 2)")
-    print("Its time:", ", ".join(f"{part} {seconds / total:.0%}" for part, seconds in desk.seconds.items()))
+    print("Its time:", ", ".join(f"{part} {seconds / total:.0%}" for part, seconds in loop.seconds.items()))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,11 @@ from paceline.search.specfile import read_spec
 
 # Changes to the presets. Their ranges and schedules stay; `usps` shrinks to what a CPU trains in seconds.
 SMALL = ["params.width=8", "params.dense=32", "params.batch_size=64", "params.epochs=20"]
-TASKS = {"digits": ("digits", []), "usps-6": ("usps", [*SMALL, "params.depth=6"]), "usps-54": ("usps", SMALL)}
+TASKS = {  # the preset, its changes, and how many curves to record
+    "digits": ("digits", [], 512),
+    "usps-6": ("usps", [*SMALL, "params.depth=6"], 512),
+    "usps-54": ("usps", SMALL, 256),
+}
 MODEL = registry.find("sresnet")
 USPS_ROWS = 960
 NEIGHBOURS = 24
@@ -34,7 +38,7 @@ def with_defaults(preset, *overrides):
 
 
 def task_spec(task):
-    preset, changes = TASKS[task]
+    preset, changes, _ = TASKS[task]
     return with_defaults(preset, *changes)
 
 
@@ -66,12 +70,12 @@ def _dataset(spec):
     return Dataset(dataclasses.replace(data.schema, input_shape=(1, 8, 8)), halved, data.y[rows], USPS_ROWS)
 
 
-def record(task, count, folder):
-    """`count` pairs of settings and validation losses by epoch. Trains those that the folder lacks, on all cores."""
+def record(task, folder):
+    """Pairs of settings and validation losses by epoch. Trains those that the folder lacks, on all cores."""
     file = folder / f"{task}.jsonl"
     folder.mkdir(parents=True, exist_ok=True)
     rows = [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
-    spec = task_spec(task)
+    spec, count = task_spec(task), TASKS[task][2]
     points = qmc.Sobol(len(ranges(spec)), rng=0).random_base2(count.bit_length())[len(rows) : count]
     settings = [from_unit(spec, point) for point in points]
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool, file.open("a") as lines:

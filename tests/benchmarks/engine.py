@@ -83,6 +83,11 @@ def graphs(input_shape, params, streams, compiled):
     return replay, streams
 
 
+def on_threads(count, make):
+    torch.set_num_threads(count)
+    return make()
+
+
 def measure(make, seconds, barrier):
     """Returns member-steps a second and peak memory in GiB: what torch reserved on a GPU, else the process's."""
     torch.set_num_threads(1)
@@ -125,8 +130,12 @@ def methods(input_shape, params, options):
     count = options.processes
     if not CUDA:
         yield f"paceline, {count} processes", ours, count, KEEP_MEMORY
+        yield f"paceline, {count} threads", partial(on_threads, count, ours), 1, KEEP_MEMORY
         yield f"eager, {count} processes", eager, count, {}
         yield f"eager, {count} processes, malloc tuned", eager, count, KEEP_MEMORY
+        yield f"eager, {count} threads, malloc tuned", partial(on_threads, count, eager), 1, KEEP_MEMORY
+        if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            yield f"eager, {count} processes, malloc tuned, bf16", partial(eager, bf16=True), count, KEEP_MEMORY
         if options.compile:
             yield f"compiled, {count} processes, malloc tuned", partial(eager, compiled=True), count, KEEP_MEMORY
         return
@@ -151,18 +160,18 @@ def main():
     if options.tiny:
         options.seconds, options.processes = 0.1, 1
 
-    print(f"{torch.cuda.get_device_name() if CUDA else 'CPU, one thread a process'}, torch {torch.__version__}")
+    print(f"{torch.cuda.get_device_name() if CUDA else 'CPU'}, torch {torch.__version__}")
     for shape in options.shapes:
         input_shape, settings = SHAPES[shape]
         params = SResNetParams(eta=ETA, **settings | ({"depth": 8, "batch_size": 8} if options.tiny else {}))
         print(f"\n{shape}: {input_shape}, depth {params.depth}, width {params.width}, batch {params.batch_size}")
-        print(f"{'method':42}{'member-steps/s':>15}{'paceline is':>13}{'peak GiB':>10}", flush=True)
-        rates = []
+        print(f"{'method':46}{'member-steps/s':>15}{'paceline is':>13}{'peak GiB':>10}", flush=True)
+        rates, peers = [], []
         for name, make, processes, environment in methods(input_shape, params, options):
             rate, memory = run(make, processes, options.seconds, environment)
-            rates.append(rate)
-            print(f"{name:42}{rate:15.1f}{rates[0] / rate:12.2f}x{memory:10.2f}", flush=True)
-        print(f"paceline is {rates[0] / max(rates[1:]):.2f}x the best peer")
+            (rates if name.startswith("paceline") else peers).append(rate)
+            print(f"{name:46}{rate:15.1f}{rates[0] / rate:12.2f}x{memory:10.2f}", flush=True)
+        print(f"paceline is {rates[0] / max(peers):.2f}x the best peer")
 
 
 if __name__ == "__main__":

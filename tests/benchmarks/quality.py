@@ -10,13 +10,14 @@ from statistics import fmean, geometric_mean, median, stdev
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import numpy as np
 import optuna
 
 from paceline.search import algorithms
 from paceline.search.coordinator import Coordinator
 from paceline.search.searching import derive_seed
 from paceline.search.space import Space
-from paceline.search.spec import MAX_TRIALS, Budget
+from paceline.search.spec import MAX_TRIALS, Budget, StudySpec
 from tests.benchmarks import curves
 from tests.benchmarks.curves import MODEL
 from tests.benchmarks.simulated import simulated_training, study_in_memory
@@ -152,22 +153,23 @@ def compare(spec, task, setting, names, seeds, share):
 
 
 def survival(spec, rows, names, seeds):
-    """The recorded curves themselves, in shuffled order, meet the pruner."""
-    recorded = {values["eta"]: curve for values, curve in rows}
-    finals = sorted(curve[-1] for curve in recorded.values())
-    print(f"\nThe {len(rows)} recorded trials meet the pruner, two at once, in shuffled order.")
+    """Recorded curves themselves meet the pruner, two at once: for each seed, a default budget's worth of them."""
+    recorded, trials = {values["eta"]: curve for values, curve in rows}, StudySpec.model_fields["budget"].default.trials
+    print(f"\n{trials} of the recorded trials meet the pruner.")
     print(f"{'':24}{'best kept':>10}{'top 5 kept':>12}{'loss / best':>13}{'epochs':>8}")
     for name in names:
-        kept, spent = [], []
+        top, regret, spent = [], [], []
         for seed in seeds:
-            order = [values for values, _ in random.Random(seed).sample(rows, len(rows))]
-            short = endless(spec, seed, budget=Budget(trials=len(rows)))
+            order, drawn = zip(*random.Random(seed).sample(rows, trials), strict=True)
+            short = endless(spec, seed, budget=Budget(trials=trials))
             rounds = list(method(name)(short, lambda values, seed: recorded[values["eta"]], 2, order))
-            kept.append([finish.loss for finish in within(rounds, math.inf)])
-            spent.append(rounds[-1][0] / (len(rows) * spec.params["epochs"]))
-        top = [fmean(any(math.isclose(loss, final, rel_tol=1e-6) for loss in k) for k in kept) for final in finals[:5]]
-        regret = geometric_mean(min(losses) / finals[0] for losses in kept)
-        print(f"{name:24}{top[0]:10.0%}{fmean(top):12.0%}{regret:13.3f}{fmean(spent):8.0%}", flush=True)
+            kept = [finish.loss for finish in within(rounds, math.inf)]
+            finals = np.sort([curve[-1] for curve in drawn])[:5]
+            top.append([np.isclose(kept, final, rtol=1e-6).any() for final in finals])
+            regret.append(min(kept) / finals[0])
+            spent.append(rounds[-1][0] / (trials * spec.params["epochs"]))
+        shares = np.mean(top, 0)
+        print(f"{name:24}{shares[0]:10.0%}{shares.mean():12.0%}{geometric_mean(regret):13.3f}{fmean(spent):8.0%}")
 
 
 def main():
@@ -178,12 +180,11 @@ def main():
     parser.add_argument("--pruners", nargs="*", default=PRUNERS, help="methods to check for losing the winners")
     parser.add_argument("--seeds", nargs=2, type=int, default=[100, 112], metavar=("FIRST", "END"))
     parser.add_argument("--share", type=float, default=0.25, help="of random search's epochs")
-    parser.add_argument("--curves", type=int, default=64, help="to record for each task")
     parser.add_argument("--cache", type=Path, default=Path.home() / ".cache" / "paceline-curves")
     options = parser.parse_args()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     for name in options.tasks:
-        spec, rows = curves.task_spec(name), curves.record(name, options.curves, options.cache)
+        spec, rows = curves.task_spec(name), curves.record(name, options.cache)
         task = curves.Interpolated(spec, rows)
         print(f"\n{name}: the interpolation explains {task.explained:.0%} of the final log loss's variance, held out.")
         print(f"The best recorded loss is {min(curve[-1] for _, curve in rows):.4f}.")

@@ -19,7 +19,7 @@ from uuid import uuid4
 
 from paceline.search.studies import Studies
 from paceline.search.worker import PATIENCE, REPORT_SECONDS
-from tests.benchmarks.simulated import Desk, lottery, simulated_training, usps_spec
+from tests.benchmarks.simulated import TimedLoop, lottery, simulated_training, usps_spec
 
 SLOTS, EPOCH_RATE, TRIAL_RATE = 32, 60, 5
 ROUND = SLOTS / EPOCH_RATE  # seconds for an epoch of the whole cohort
@@ -70,7 +70,7 @@ class Gpu:
 
 class Cluster:
     def __init__(self, study, count, seconds, clock):
-        self.desk, self.now, self._end = Desk(study, clock), 0.0, WARM_UP + seconds
+        self.loop, self.now, self._end = TimedLoop(study, clock), 0.0, WARM_UP + seconds
         self._events, self._order, self._inbox, self._serving = [], itertools.count(), [], False
         self._gpus = {str(number): Gpu(str(number), study.spec, self) for number in range(count)}
         self.epochs = self.wasted = self.trials = self.occupied = 0  # after the warm-up
@@ -91,7 +91,7 @@ class Cluster:
 
     def waste(self, key, epochs):
         """Counts the epochs that a pruned trial trained past its rung, while the verdict was on its way."""
-        trial = self.desk.coordinator.search.ledger._memory.get_trial(int(key.removeprefix("trial-")))
+        trial = self.loop.coordinator.search.ledger._memory.get_trial(int(key.removeprefix("trial-")))
         self.wasted += (epochs - trial.last_step) * (self.now >= WARM_UP)
 
     def arrive(self, request):
@@ -105,7 +105,7 @@ class Cluster:
     def _serve(self):
         requests, self._inbox, self._serving = self._inbox, [], bool(self._inbox)
         if requests:
-            replies, answered, free = self.desk.serve(requests)
+            replies, answered, free = self.loop.serve(requests)
             self.occupied += self._counted(free)
             for name, reply in replies.items():
                 self.trials += len(reply.assignments) * (self.now >= WARM_UP)
@@ -158,7 +158,7 @@ def measure(name, location, options):
         cluster = Cluster(study, count, options.seconds, time.process_time if options.cpu_time else time.perf_counter)
         cluster.run()
         study.delete()
-        ideal, parts = count * options.seconds * EPOCH_RATE, cluster.desk.seconds
+        ideal, parts = count * options.seconds * EPOCH_RATE, cluster.loop.seconds
         busy, useful = cluster.epochs / ideal, (cluster.epochs - cluster.wasted) / ideal
         shares = ", ".join(f"{part} {seconds / sum(parts.values()):.0%}" for part, seconds in parts.items())
         rate, load = cluster.trials / count / options.seconds, cluster.occupied / options.seconds

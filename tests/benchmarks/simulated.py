@@ -65,7 +65,7 @@ def study_in_memory(spec):
     return studies.admit(spec)
 
 
-class Desk:
+class TimedLoop:
     """One turn of the driver's loop, timed by `clock`."""
 
     def __init__(self, study, clock=time.perf_counter):

@@ -1,0 +1,64 @@
+"""Passes what a study's fleet reports on to its coordinator."""
+
+import logging
+import time
+
+from paceline.search.coordinator import Coordinator
+from paceline.search.messages import Lost, Reply, Request, StudyFailed
+from paceline.search.placement import Placement
+from paceline.search.status import StudyState
+from paceline.search.storage import redact
+
+STILLBIRTHS = 12  # workers in a row that may die before they have trained
+ARRIVAL_SECONDS = 10.0  # after the first worker, work is kept back this long for those still starting
+
+Event = Request | Lost | Placement | Exception
+
+log = logging.getLogger("paceline")
+
+
+class Desk:
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+        self._waiting = "starting"
+        self._first_worker: float | None = None  # when it came
+        self._stillbirths = 0
+
+    @property
+    def state(self) -> StudyState:
+        return "queued" if self._first_worker is None else "running"
+
+    @property
+    def reason(self) -> str | None:
+        return None if self._coordinator.held else self._waiting
+
+    def serve(self, events: list[Event]) -> dict[str, Reply]:
+        """The replies by worker. All that they rest on has been saved."""
+        coordinator, replies = self._coordinator, {}
+        for event in events:
+            match event:
+                case Exception():
+                    raise event
+                case Placement():
+                    self._waiting, coordinator.expected_workers = f"waiting for {event.describe()}", event.present
+                case Request():
+                    replies[event.worker] = coordinator.exchange(event)
+                    self._first_worker = self._first_worker or time.monotonic()
+                    if event.epochs:
+                        self._stillbirths = 0
+                case Lost():
+                    self._lose(event)
+        if self._first_worker and time.monotonic() - self._first_worker > ARRIVAL_SECONDS:
+            coordinator.expected_workers = 1
+        coordinator.advance()
+        coordinator.save()
+        return replies
+
+    def _lose(self, event: Lost) -> None:
+        log.warning("A worker died, and is being replaced: %s", redact(event.cause))
+        lost = [worker for worker in self._coordinator.held if worker.startswith(f"{event.seat}/")]
+        for worker in lost:
+            self._coordinator.lose(worker, event.cause)
+        self._stillbirths += not lost
+        if self._stillbirths >= STILLBIRTHS:
+            raise StudyFailed(f"workers keep dying as they start: {event.cause}")
