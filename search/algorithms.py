@@ -50,12 +50,12 @@ def make_pruner(spec: StudySpec, epochs: int) -> pruners.BasePruner:
 
 
 def rungs(spec: StudySpec, epochs: int) -> frozenset[int]:
-    """None lies in the last quarter of training, where little is left to save."""
+    """Only the first may lie past half-way, where little is left to save and annealing will soon change the order."""
     if spec.pruner == "none":
         return frozenset()
     first = _grace(spec, epochs)
     later = (first * FACTOR**rung for rung in range(1, epochs.bit_length()))
-    return frozenset({first, *(epoch for epoch in later if epoch <= 0.75 * epochs)})
+    return frozenset({first, *(epoch for epoch in later if 2 * epoch <= epochs)})
 
 
 def _grace(spec: StudySpec, epochs: int) -> int:

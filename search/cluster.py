@@ -64,9 +64,9 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 @contextmanager
 def _lean() -> Iterator[None]:
-    """Leaves out the autoscaler, the usage reporter and the metrics agent, for which `ray.init` has no options.
+    """Leaves out the autoscaler, the usage reporter and the dashboard's imports, for which `ray.init` has no options.
 
-    They do nothing for a private Ray, and are over half of its start and most of its shutdown.
+    They do nothing for a private Ray, and take seconds of its start and its shutdown.
     """
     with (
         patch.multiple("ray._private.node.Node", create=True, start_monitor=Mock(), start_api_server=Mock()),

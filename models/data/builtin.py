@@ -55,7 +55,7 @@ def mnist() -> Loaded:
 
 
 def _read_usps(name: str, content: bytes) -> Split:
-    # Every row lists all 256 pixels, so it reads as a table, in a fifth of the time that a LIBSVM parser takes.
+    # Every row lists all 256 pixels, so it reads as a table, which is far quicker than a LIBSVM parser.
     text = io.BytesIO(bz2.decompress(content).replace(b":", b" "))
     table = np.loadtxt(text, np.float32, usecols=range(0, 513, 2), ndmin=2)
     y = table[:, 0].astype(np.int64) - 1

@@ -1,8 +1,10 @@
-"""What a skilled user would write instead: the maxout S-ResNet and its training step in stock PyTorch."""
+"""What a skilled user would write instead: the S-ResNet and its training step in stock PyTorch, and Tune's ASHA."""
 
 import torch
 from torch import nn
 from torch.nn import functional
+
+from paceline.search import algorithms
 
 
 class Maxout(nn.Module):
@@ -81,3 +83,13 @@ def trainer(net, eta=0.1, momentum=0.9, lambda1=1e-5, lambda2=1e-3, bf16=False):
         return loss.detach()
 
     return step, optimizer
+
+
+def asha(rungs, **options):
+    """Tune's scheduler with exactly these rungs, or None without any."""
+    from ray.tune.schedulers import ASHAScheduler
+
+    if not rungs:
+        return None
+    limits = {"grace_period": min(rungs), "max_t": max(rungs) + 1, "stop_last_trials": False}
+    return ASHAScheduler(reduction_factor=algorithms.FACTOR, **limits, **options)

@@ -4,7 +4,10 @@ import argparse
 import itertools
 import math
 import random
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean, geometric_mean, median, stdev
 from types import SimpleNamespace
@@ -20,10 +23,13 @@ from paceline.search.space import Space
 from paceline.search.spec import MAX_TRIALS, Budget, StudySpec
 from tests.benchmarks import curves
 from tests.benchmarks.curves import MODEL
+from tests.benchmarks.peers import asha
 from tests.benchmarks.simulated import simulated_training, study_in_memory
 
-# Trials at once, and random search's trials: four times the default budget, the `usps` preset's, and a quarter of each.
-SETTINGS = {"laptop": (2, 256), "gpu": (32, 1024), "laptop-short": (2, 64), "gpu-short": (32, 256)}
+# Trials at once, random search's trials, and seeds. Ours are the default's, the `usps` preset's, or a quarter.
+SETTINGS = {"laptop": (2, 256, 200), "gpu": (32, 1024, 48), "laptop-short": (2, 64, 200), "gpu-short": (32, 256, 100)}
+RIVAL_SEEDS = 12  # for every method but the first: those that prune draw many more trials, and take far longer
+SURVIVAL_SEEDS = 24
 METHODS = ["defaults", "tpe/asha/3/0.25", "tune", "tune-same-rungs"]
 PRUNERS = ["tpe/asha/3/0.1", "tpe/asha/3/0.25", "tpe/hyperband/3/0.25", "tpe/median/3/0.25"]
 
@@ -54,14 +60,18 @@ def search(spec, task, slots, warm_start=()):
             training.train_epoch()
 
 
-def stock_tune(spec, task, slots, **asha):
+def stock_tune(spec, task, slots, same_rungs=False):
     """The same for Tune's own searcher and scheduler, called as its controller calls them."""
     from ray.tune.schedulers import ASHAScheduler
     from ray.tune.search.optuna import OptunaSearch
 
     epochs, numbers, running, spent = spec.params["epochs"], itertools.count(), {}, 0
     searcher = OptunaSearch(Space(spec, MODEL).distributions, metric="val_loss", mode="min", seed=spec.seed)
-    scheduler = ASHAScheduler(metric="val_loss", mode="min", max_t=epochs, **asha)
+    rungs, goal = (
+        algorithms.rungs(spec.model_copy(update={"pruner": "asha"}), epochs),
+        {"metric": "val_loss", "mode": "min"},
+    )
+    scheduler = asha(rungs, **goal) if same_rungs else ASHAScheduler(max_t=epochs, **goal)
     while True:
         for number in itertools.islice(numbers, slots - len(running)):
             values = spec.values(searcher.suggest(str(number)))
@@ -71,7 +81,8 @@ def stock_tune(spec, task, slots, **asha):
         for name, (values, curve) in list(running.items()):
             epoch, loss = next(curve)
             result = {"val_loss": loss, "training_iteration": epoch}
-            if scheduler.on_trial_result(None, SimpleNamespace(trial_id=name), result) == scheduler.STOP:
+            verdict = scheduler.on_trial_result(None, SimpleNamespace(trial_id=name), result)
+            if verdict == scheduler.STOP or epoch == epochs:
                 searcher.on_trial_complete(name, result)
                 del running[name]
                 finishes += [Finish(spent, loss, values)] * (epoch == epochs)
@@ -109,45 +120,43 @@ def _with(factor, share, **changes):
 
 def method(name):
     """`defaults`, `tune`, `tune-same-rungs`, or `SAMPLER/PRUNER/FACTOR/GRACE_SHARE`."""
-    if name == "tune-same-rungs":
-        return lambda spec, task, slots: stock_tune(
-            spec, task, slots, grace_period=_grace(spec), reduction_factor=algorithms.FACTOR
-        )
     if "/" not in name:
-        return {"defaults": search, "tune": stock_tune}[name]
+        return {"defaults": search, "tune": stock_tune, "tune-same-rungs": partial(stock_tune, same_rungs=True)}[name]
     sampler, pruner, factor, share = name.split("/")
     return _with(int(factor), float(share), sampler=sampler, pruner=pruner)
 
 
-def _grace(spec):
-    return min(algorithms.rungs(spec.model_copy(update={"pruner": "asha"}), spec.params["epochs"]))
-
-
 def _ratio(ours, theirs):
-    """The geometric mean over seeds, with its standard error."""
-    logs = [math.log(a / b) for a, b in zip(ours, theirs, strict=True)]
+    """The geometric mean over the seeds that both have, with its standard error."""
+    logs = [math.log(a / b) for a, b in zip(ours, theirs, strict=False)]
     return f"{math.exp(fmean(logs)):.3f} ± {stdev(logs) / math.sqrt(len(logs)):.3f}"
 
 
-def compare(spec, task, setting, names, seeds, share):
-    slots, trials = SETTINGS[setting]
-    whole = trials * spec.params["epochs"]
+def _finishes(name, spec, task, slots, epochs, seed):
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    return within(method(name)(endless(spec, seed), task, slots), epochs)
+
+
+def compare(spec, task, setting, options, pool):
+    (slots, trials, count), share = SETTINGS[setting], options.share
+    whole, seeds = trials * spec.params["epochs"], range(options.first_seed, options.first_seed + count)
     randoms = [best(random_search(endless(spec, seed), task, trials)) for seed in seeds]
     print(f"\n{slots} trials at once. Random search's {trials} whole trials end at a loss of ", end="")
     print(f"{geometric_mean(finish.loss for finish in randoms):.4f}. Others get {share:.0%} of its {whole} epochs.")
     print(f"{'':24}{'loss / random':>15}{'without luck':>15}{'reached':>9}{'median share':>14}{'loss / first row':>18}")
     first = None
-    for name in names:
-        runs = [within(method(name)(endless(spec, seed), task, slots), share * whole) for seed in seeds]
+    for name in options.methods:
+        own_seeds = seeds[:RIVAL_SEEDS] if first else seeds
+        runs = list(pool.map(partial(_finishes, name, spec, task, slots, share * whole), own_seeds))
         bests = [best(run) for run in runs]
         needed = [
             min((finish.spent / whole for finish in run if finish.loss <= rival.loss), default=math.inf)
-            for run, rival in zip(runs, randoms, strict=True)
+            for run, rival in zip(runs, randoms, strict=False)
         ]
         losses = [finish.loss for finish in bests]
         first = first or losses
         luckless = _ratio(*([task.expected(finish.values) for finish in side] for side in (bests, randoms)))
-        reached, usual = f"{sum(map(math.isfinite, needed))}/{len(seeds)}", median(needed)
+        reached, usual = f"{sum(map(math.isfinite, needed))}/{len(runs)}", median(needed)
         print(f"{name:24}{_ratio(losses, [finish.loss for finish in randoms]):>15}{luckless:>15}{reached:>9}", end="")
         print(f"{f'{usual:.0%}' if usual <= share else 'more':>14}{_ratio(losses, first):>18}", flush=True)
 
@@ -175,10 +184,10 @@ def survival(spec, rows, names, seeds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=curves.TASKS, default=list(curves.TASKS))
-    parser.add_argument("--settings", nargs="*", choices=SETTINGS, default=["laptop-short", "gpu-short"])
+    parser.add_argument("--settings", nargs="*", choices=SETTINGS, default=["laptop", "gpu"])
     parser.add_argument("--methods", nargs="+", default=METHODS, help=method.__doc__)
     parser.add_argument("--pruners", nargs="*", default=PRUNERS, help="methods to check for losing the winners")
-    parser.add_argument("--seeds", nargs=2, type=int, default=[100, 112], metavar=("FIRST", "END"))
+    parser.add_argument("--first-seed", type=int, default=1000, help="the defaults were chosen on seeds below 100")
     parser.add_argument("--share", type=float, default=0.25, help="of random search's epochs")
     parser.add_argument("--cache", type=Path, default=Path.home() / ".cache" / "paceline-curves")
     options = parser.parse_args()
@@ -188,10 +197,11 @@ def main():
         task = curves.Interpolated(spec, rows)
         print(f"\n{name}: the interpolation explains {task.explained:.0%} of the final log loss's variance, held out.")
         print(f"The best recorded loss is {min(curve[-1] for _, curve in rows):.4f}.")
-        for setting in options.settings:
-            compare(spec, task, setting, options.methods, range(*options.seeds), options.share)
+        with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
+            for setting in options.settings:
+                compare(spec, task, setting, options, pool)
         if options.pruners:
-            survival(spec, rows, options.pruners, range(*options.seeds))
+            survival(spec, rows, options.pruners, range(options.first_seed, options.first_seed + SURVIVAL_SEEDS))
 
 
 if __name__ == "__main__":

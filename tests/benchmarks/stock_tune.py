@@ -15,7 +15,6 @@ import torch
 from ray import tune
 from ray._private import ray_constants
 from ray.air.integrations.mlflow import MLflowLoggerCallback
-from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search.optuna import OptunaSearch
 from torch import nn
 from torch.nn import functional
@@ -29,7 +28,7 @@ from paceline.models.subsets import DeviceData, Rows
 from paceline.search import algorithms, cluster
 from paceline.search.problem import Problem
 from paceline.search.specfile import read_spec
-from tests.benchmarks.peers import PeerNet, trainer
+from tests.benchmarks.peers import PeerNet, asha, trainer
 
 WORST = 1e30  # for a diverged trial: NaN would leave it running in Optuna
 
@@ -149,7 +148,6 @@ def main():
         resources = {"CPU": min(1, 1000 * cores // at_once / 1000), "GPU": 1000 // at_once / 1000}
     os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"
     os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = str(at_once)  # else its actors start one after another
-    rungs = algorithms.rungs(spec, epochs)
     ray_constants.ENABLE_RAY_CLUSTER = False  # binds loopback
     with cluster.environment(cluster.private_environment(home() / "ray")), ray.init("local", include_dashboard=False):
         results = tune.Tuner(
@@ -158,9 +156,7 @@ def main():
                 metric="val_loss",
                 mode="min",
                 search_alg=OptunaSearch(problem.space.distributions, "val_loss", "min", seed=spec.seed),
-                scheduler=ASHAScheduler(max_t=epochs, grace_period=min(rungs), reduction_factor=algorithms.FACTOR)
-                if rungs
-                else None,
+                scheduler=asha(algorithms.rungs(spec, epochs)),
                 num_samples=spec.budget.trials,
                 max_concurrent_trials=at_once,
                 reuse_actors=True,

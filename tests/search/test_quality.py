@@ -4,7 +4,7 @@ from statistics import fmean
 
 import pytest
 
-from paceline.search import history
+from paceline.search import algorithms, history
 from paceline.search.spec import Budget
 from tests.benchmarks.curves import Synthetic
 from tests.benchmarks.quality import best, endless, random_search, search, within
@@ -39,3 +39,8 @@ def test_tpe_draws_parameters_jointly_when_more_trials_run_than_it_is_shown(monk
     simulation.slots = 24  # these are still running when the first end
     last = simulation.run().study.optuna().trials[24]
     assert any(key.startswith("tpe:relative_params") for key in last.system_attrs)
+
+
+@pytest.mark.parametrize(("grace", "expected"), [(None, {25}), (5, {5, 15, 45}), (80, {80})])
+def test_only_a_grace_that_asks_for_it_prunes_in_the_second_half(grace, expected):
+    assert algorithms.rungs(SPEC.model_copy(update={"pruner": "asha", "grace": grace}), 100) == expected
