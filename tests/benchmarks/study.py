@@ -40,25 +40,28 @@ class Size:
 
 @dataclass(frozen=True)
 class Case:
+    title: str
     preset: str
     changes: tuple[str, ...]
     sizes: dict[str, Size]  # by device
 
 
-def own(name, cpu, gpu):
+def own(name, title, cpu, gpu):
     model = f"model={json.dumps(f'{ROOT}/examples/benchmark_nets.py:{name}')}"
-    return Case("usps", (*UNPRUNED, model, f"params={json.dumps(OWN_PARAMS)}"), {"cpu": cpu, "gpu": gpu})
+    return Case(
+        f"Your own {title}", "usps", (*UNPRUNED, model, f"params={json.dumps(OWN_PARAMS)}"), {"cpu": cpu, "gpu": gpu}
+    )
 
 
 CASES = {
-    "digits": Case("digits", ("confirm=none", "pruner=asha"), {"cpu": Size(3, 12, 32)}),
-    "usps-short": Case("usps", UNPRUNED, {"cpu": Size(2, 2, 2)}),
-    "mlp": own("mlp", Size(2, 10, 32), Size(10, 20, 1024, 72, 72)),
-    "cnn": own("cnn", Size(2, 6, 16), Size(10, 20, 1024, 72, 72)),
-    "transformer": own("transformer", Size(2, 4, 10), Size(10, 20, 512, 72, 72)),
-    "usps": Case("usps", UNPRUNED, {"gpu": Size(30, 25, 384, 24, 72)}),
-    "usps-full": Case("usps", (), {"gpu": Size(None, 100, 256)}),
-    "dbn": Case("mnist-dbn", UNPRUNED, {"gpu": Size(10, 10, 256, 48, 48)}),
+    "digits": Case("S-ResNet, 8 layers, digits", "digits", ("confirm=none", "pruner=asha"), {"cpu": Size(3, 12, 32)}),
+    "usps-short": Case("S-ResNet, 54 layers, USPS", "usps", UNPRUNED, {"cpu": Size(2, 2, 2)}),
+    "mlp": own("mlp", "MLP", Size(2, 10, 32), Size(10, 20, 1024, 72, 72)),
+    "cnn": own("cnn", "CNN", Size(2, 6, 16), Size(10, 20, 1024, 72, 72)),
+    "transformer": own("transformer", "transformer", Size(2, 4, 10), Size(10, 20, 512, 72, 72)),
+    "usps": Case("S-ResNet, 54 layers, USPS", "usps", UNPRUNED, {"gpu": Size(30, 25, 384, 24, 72)}),
+    "usps-full": Case("The usps preset", "usps", (), {"gpu": Size(None, 100, 256)}),
+    "dbn": Case("DBN, MNIST", "mnist-dbn", UNPRUNED, {"gpu": Size(10, 10, 256, 48, 48)}),
 }
 
 
@@ -99,6 +102,7 @@ def share_of_engine(spec, summary):
 
 
 def compare(name, device, options):
+    """Returns how many times as fast as the best stock Tune paceline is, if the case has a peer."""
     case = CASES[name]
     size, changes = case.sizes[device], [*case.changes, f"name={name}", f"resources.device={device}"]
     if options.tiny:
@@ -108,14 +112,18 @@ def compare(name, device, options):
     load(spec.data)  # no side pays for the download
     print(f"\n{name}, on the {device.upper()}")
     print(f"{'':38}{'trials':>7}{'epochs':>8}{'seconds':>9}{'trials/h':>10}{'epochs/s':>10}{'best loss':>11}")
-    seconds, ours, summary = timed("paceline", spec, size.trials, "paceline", "run", "--json")
+
+    def typical(*arguments):
+        return sorted((timed(*arguments) for _ in range(options.repeats)), key=lambda run: run[0])[options.repeats // 2]
+
+    seconds, ours, summary = typical("paceline", spec, size.trials, "paceline", "run", "--json")
     if size.target is None:
         print(f"From the start to the exported model: {seconds / 60:.1f} minutes (target 3)")
-        return
+        return None
 
     def best_peer(trials, settings):
         module, trials = "tests.benchmarks.stock_tune", trials or size.trials
-        return max(timed(f"stock Tune, {label}", spec, trials, module, *flags)[1] for label, flags in settings)
+        return max(typical(f"stock Tune, {label}", spec, trials, module, *flags)[1] for label, flags in settings)
 
     if device == "cpu":
         stock = best_peer(size.peer_trials, [(f"{n} CPU a trial", [f"--cpus={n}"]) for n in options.cpus])
@@ -127,6 +135,25 @@ def compare(name, device, options):
     print(f"paceline is {ours / stock:.2f}x stock Tune (target {size.target}x), on its {summary['engine']} engine")
     if name == "usps":
         print(f"Once its worker is up, it runs at {share_of_engine(spec, summary):.0%} of its engine (target 85%)")
+    return ours / stock
+
+
+def plot(ratios, machine, file):
+    """The README's figure: each case's speed as a multiple of stock Tune's."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    figure = Figure((7, 0.9 + 0.36 * len(ratios)), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh([CASES[name].title for name in ratios], list(ratios.values()), 0.6, color="#2563eb")
+    axes.bar_label(bars, fmt="%.1fx", padding=4)
+    axes.axvline(1, color="#ea580c", label="stock Ray Tune")
+    axes.set(xlabel=f"Trials an hour, relative to stock Ray Tune ({machine})", xmargin=0.1)
+    axes.invert_yaxis()
+    axes.legend(loc="lower right", frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "paceline"}):
+        figure.savefig(file, metadata={"Date": None})
 
 
 def main():
@@ -135,14 +162,19 @@ def main():
     parser.add_argument("--cpu", action="store_true", help="leave the GPU out")
     parser.add_argument("--cpus", nargs="+", type=int, default=[1], help="cores a trial, for the peer; its best counts")
     parser.add_argument("--sharing", nargs="+", type=int, default=[4, 8, 12], help="likewise, trials on a GPU")
+    parser.add_argument("--repeats", type=int, default=1, help="of each side; the median counts")
+    parser.add_argument("--plot", type=Path, help="a file to draw the ratios into")
     parser.add_argument("--tiny", action="store_true", help="a smoke test")
     options = parser.parse_args()
     gpu = torch.cuda.is_available() and not options.cpu
     if lacking := [name for name in options.cases if not gpu and "cpu" not in CASES[name].sizes]:
         parser.error(f"{', '.join(lacking)}: needs a GPU")
-    print(f"{os.cpu_count()} cores{f', {torch.cuda.get_device_name()}' if gpu else ''}, torch {torch.__version__}")
-    for name in options.cases:
-        compare(name, "gpu" if gpu and "gpu" in CASES[name].sizes else "cpu", options)
+    machine = f"{os.cpu_count()} CPU cores{f', {torch.cuda.get_device_name()}' if gpu else ''}"
+    print(f"{machine}, torch {torch.__version__}")
+    devices = {name: "gpu" if gpu and "gpu" in CASES[name].sizes else "cpu" for name in options.cases}
+    ratios = {name: ratio for name, device in devices.items() if (ratio := compare(name, device, options))}
+    if options.plot:
+        plot(ratios, machine, options.plot)
 
 
 if __name__ == "__main__":
