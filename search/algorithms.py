@@ -5,6 +5,7 @@ import warnings
 from optuna import pruners, samplers
 from optuna.exceptions import ExperimentalWarning
 
+from paceline.search.sampler import GuidedTPESampler
 from paceline.search.spec import StudySpec
 
 FACTOR = 3  # each rung lies this many times later than the last, and keeps one trial in this many
@@ -17,7 +18,7 @@ def make_sampler(spec: StudySpec, existing: int) -> samplers.BaseSampler:
     with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
         match spec.sampler:
             case "tpe":
-                return samplers.TPESampler(seed=seed, constant_liar=True)
+                return GuidedTPESampler(seed)
             case "gp":
                 return samplers.GPSampler(seed=seed, warn_independent_sampling=False)
             case "cmaes":
@@ -50,12 +51,13 @@ def make_pruner(spec: StudySpec, epochs: int) -> pruners.BasePruner:
 
 
 def rungs(spec: StudySpec, epochs: int) -> frozenset[int]:
-    """Only the first may lie past half-way, where little is left to save and annealing will soon change the order."""
+    """Later rungs end half-way, past which little is left to save and annealing will soon change the order."""
     if spec.pruner == "none":
         return frozenset()
     first = _grace(spec, epochs)
+    last = (0.75 if spec.pruner == "hyperband" else 0.5) * epochs  # a bracket of Hyperband's may start at a later rung
     later = (first * FACTOR**rung for rung in range(1, epochs.bit_length()))
-    return frozenset({first, *(epoch for epoch in later if 2 * epoch <= epochs)})
+    return frozenset({first, *(epoch for epoch in later if epoch <= last)})
 
 
 def _grace(spec: StudySpec, epochs: int) -> int:

@@ -28,9 +28,9 @@ from tests.benchmarks.simulated import simulated_training, study_in_memory
 
 # Trials at once, random search's trials, and seeds. Ours are the default's, the `usps` preset's, or a quarter.
 SETTINGS = {"laptop": (2, 256, 200), "gpu": (32, 1024, 48), "laptop-short": (2, 64, 200), "gpu-short": (32, 256, 100)}
-RIVAL_SEEDS = 12  # for every method but the first: those that prune draw many more trials, and take far longer
+RIVAL_SEEDS = 12  # for the methods that prune, which draw many more trials and take far longer
 SURVIVAL_SEEDS = 24
-METHODS = ["defaults", "tpe/asha/3/0.25", "tune", "tune-same-rungs"]
+METHODS = ["defaults", "plain-tpe", "tpe/asha/3/0.25", "tune", "tune-same-rungs"]
 PRUNERS = ["tpe/asha/3/0.1", "tpe/asha/3/0.25", "tpe/hyperband/3/0.25", "tpe/median/3/0.25"]
 
 
@@ -43,11 +43,11 @@ class Finish:
     values: dict
 
 
-def search(spec, task, slots, warm_start=()):
+def search(spec, task, slots, warm_start=(), sampler=None):
     """Yields the epochs spent and the trials that finished after each round of the real coordinator."""
     study = study_in_memory(spec)
     study.set("warm_start", list(warm_start))
-    coordinator, training = Coordinator(study, Space(spec, MODEL)), simulated_training(spec, slots, task)
+    coordinator, training = Coordinator(study, Space(spec, MODEL), sampler), simulated_training(spec, slots, task)
     values = {}
     while not coordinator.done:
         request = training.request("worker")
@@ -119,7 +119,9 @@ def _with(factor, share, **changes):
 
 
 def method(name):
-    """`defaults`, `tune`, `tune-same-rungs`, or `SAMPLER/PRUNER/FACTOR/GRACE_SHARE`."""
+    """`defaults`, `plain-tpe`, `tune`, `tune-same-rungs`, or `SAMPLER/PRUNER/FACTOR/GRACE_SHARE`."""
+    if name == "plain-tpe":
+        return lambda spec, task, slots: search(spec, task, slots, sampler=optuna.samplers.TPESampler(seed=spec.seed))
     if "/" not in name:
         return {"defaults": search, "tune": stock_tune, "tune-same-rungs": partial(stock_tune, same_rungs=True)}[name]
     sampler, pruner, factor, share = name.split("/")
@@ -146,7 +148,7 @@ def compare(spec, task, setting, options, pool):
     print(f"{'':24}{'loss / random':>15}{'without luck':>15}{'reached':>9}{'median share':>14}{'loss / first row':>18}")
     first = None
     for name in options.methods:
-        own_seeds = seeds[:RIVAL_SEEDS] if first else seeds
+        own_seeds = seeds if name in ("defaults", "plain-tpe") else seeds[:RIVAL_SEEDS]
         runs = list(pool.map(partial(_finishes, name, spec, task, slots, share * whole), own_seeds))
         bests = [best(run) for run in runs]
         needed = [
@@ -187,7 +189,7 @@ def main():
     parser.add_argument("--settings", nargs="*", choices=SETTINGS, default=["laptop", "gpu"])
     parser.add_argument("--methods", nargs="+", default=METHODS, help=method.__doc__)
     parser.add_argument("--pruners", nargs="*", default=PRUNERS, help="methods to check for losing the winners")
-    parser.add_argument("--first-seed", type=int, default=1000, help="the defaults were chosen on seeds below 100")
+    parser.add_argument("--first-seed", type=int, default=2000, help="the defaults were chosen on lower ones")
     parser.add_argument("--share", type=float, default=0.25, help="of random search's epochs")
     parser.add_argument("--cache", type=Path, default=Path.home() / ".cache" / "paceline-curves")
     options = parser.parse_args()

@@ -15,10 +15,10 @@ EPOCHS = 8
 SPEC = usps_spec(f"params.epochs={EPOCHS}")
 
 
-def test_defaults_beat_random_search_with_half_its_epochs():
+def test_defaults_beat_random_search_with_a_quarter_of_its_epochs():
     task, specs = Synthetic(SPEC), [endless(SPEC, seed) for seed in range(5)]
     ours = [best(within(search(spec, task, 2), 40 * EPOCHS)).loss for spec in specs]
-    theirs = [best(random_search(spec, task, 80)).loss for spec in specs]
+    theirs = [best(random_search(spec, task, 160)).loss for spec in specs]
     assert fmean(ours) < fmean(theirs)
 
 
