@@ -18,7 +18,7 @@ AUGMENTATION = -1  # the layer number that the input's warp draws from
 Bits = TypeVar("Bits", Tensor, np.ndarray)  # on a few values NumPy is several times quicker
 
 
-def scramble(bits: Bits) -> Bits:
+def _scramble(bits: Bits) -> Bits:
     """A bijection, in place. The `&` makes a signed shift a logical one."""
     bits ^= (bits >> 15) & 0x1FFFF
     bits *= FIRST
@@ -29,17 +29,21 @@ def scramble(bits: Bits) -> Bits:
 
 def derive(key: Bits, number: Bits | int) -> Bits:
     """An independent key: a step's from a seed, or a layer's from a step's."""
-    return scramble(scramble(key * SPREAD) + number)
+    return _scramble(_scramble(key * SPREAD) + number)
 
 
 @cache  # never evicted: a CUDA graph may hold the address
 def multipliers(count: int, device: torch.device) -> Tensor:
-    return scramble(torch.arange(1, count + 1, dtype=torch.int32, device=device) * SPREAD) | 1
+    return _scramble(torch.arange(1, count + 1, dtype=torch.int32, device=device) * SPREAD) | 1
 
 
-def sample_keys(key: Tensor, count: int) -> Tensor:
+def sample_keys(key: Bits, count: int) -> Bits:
     """A key for each sample of a batch: [*key.shape, count]."""
-    return scramble(multipliers(count, key.device) ^ key[..., None])
+    if isinstance(key, np.ndarray):
+        odd = multipliers(count, torch.device("cpu")).numpy()
+    else:
+        odd = multipliers(count, key.device)
+    return _scramble(odd ^ key[..., None])
 
 
 def threshold(keep: Tensor) -> Tensor:

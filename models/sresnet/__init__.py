@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from paceline.models.engine import Engine, State
     from paceline.models.subsets import Subset
 
+NORM_EPSILON, NORM_MOMENTUM = 1e-5, 0.1  # the defaults of torch's batch norm, for the kernels
 SVM_C = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)
 
 
@@ -125,7 +126,7 @@ class SResNetModel(Model[SResNetParams]):
         if self._altered:
             return f"{type(self).__name__} has a network or a loss of its own"
         if device.type == "cpu":
-            return None
+            return coverage.unfit_numba()
         return coverage.uncovered_shape(params, schema) or coverage.unfit_machine(device)
 
     def check(self, params: SResNetParams, schema: Schema) -> None:

@@ -1,4 +1,4 @@
-"""Where the fused engine can run, and how many members it should hold. Nothing here imports Triton."""
+"""Where the kernels can run, and how many members the fused engine should hold. Nothing here imports Triton."""
 
 import os
 import shutil
@@ -39,6 +39,14 @@ def unfit_machine(device: torch.device) -> str | None:
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return "the fused kernels need an NVIDIA GPU of compute capability 8.0 or more"
     return None
+
+
+def unfit_numba() -> str | None:
+    try:
+        import numba
+    except ImportError as error:  # such as for a NumPy newer than it knows
+        return f"Numba cannot be imported: {error}"
+    return "NUMBA_DISABLE_JIT is set" if numba.config.DISABLE_JIT else None
 
 
 def member_bytes(params: SResNetParams, schema: Schema, weights: int) -> int:

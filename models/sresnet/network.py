@@ -1,4 +1,4 @@
-"""The plain module. It defines the network: the fused engine must agree with it."""
+"""The plain module. It defines the network: the fused and SIMD engines must agree with it."""
 
 import math
 from functools import lru_cache

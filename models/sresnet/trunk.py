@@ -8,12 +8,10 @@ from torch.nn import functional
 
 from paceline.models import masks
 from paceline.models.data.dataset import Schema
-from paceline.models.sresnet import SResNetParams
+from paceline.models.sresnet import NORM_MOMENTUM, SResNetParams
 from paceline.models.sresnet.kernels import activation, convolution, pooling
 from paceline.models.sresnet.kernels.activation import Dropout, Norm, Shortcuts
 from paceline.models.stack import Stack
-
-MOMENTUM = 0.1  # nn.BatchNorm2d's
 
 
 class Record(NamedTuple):
@@ -126,7 +124,7 @@ class Trunk:
         mean, square = self._moments.unbind(2)
         pixels = self._areas * batch
         unbiased = torch.addcmul(square, mean, mean, value=-1).clamp_min_(0).mul_(pixels / (pixels - 1))
-        self._running.lerp_(torch.stack([mean, unbiased], 2), MOMENTUM)
+        self._running.lerp_(torch.stack([mean, unbiased], 2), NORM_MOMENTUM)
 
     def backward(self, grad_features: Tensor) -> None:
         """Writes the gradients of the last training pass into the stack."""

@@ -7,10 +7,11 @@ import triton.language as tl
 from torch import Tensor
 
 from paceline.models import masks
+from paceline.models.sresnet import NORM_EPSILON
 
 ELEMENTS = 2048  # in a tile
 TILES_PER_SUM = 4  # a program adds up this many before it touches the atomics
-EPSILON = tl.constexpr(1e-5)  # nn.BatchNorm2d's
+EPSILON = tl.constexpr(NORM_EPSILON)
 SPREAD, FIRST, SECOND = tl.constexpr(masks.SPREAD), tl.constexpr(masks.FIRST), tl.constexpr(masks.SECOND)
 
 

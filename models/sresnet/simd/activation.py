@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from numba import prange
 
+from paceline.models.sresnet import NORM_EPSILON, NORM_MOMENTUM
 from paceline.models.sresnet.simd.compiling import kernel
 from paceline.models.sresnet.simd.lanes import LANES, draws, full, load, spread, store
 
-EPSILON, MOMENTUM = 1e-5, 0.1  # nn.BatchNorm2d's
-MEAN, SCALE, BETA, INVERSE_SD, SLOPE, OFFSET = range(6)  # the columns of `norm`, which has a row for each map
+COLUMNS = 6  # of `norm`, which has a row for each map
+MEAN, SCALE, BETA, INVERSE_SD, SLOPE, OFFSET = range(COLUMNS)
 
 
 class Dropout(NamedTuple):
@@ -25,7 +26,8 @@ class Dropout(NamedTuple):
 @kernel
 def normalise(
     sums: np.ndarray,
-    count: int,
+    samples: int,
+    pixels: int,
     gamma: np.ndarray,
     beta: np.ndarray,
     running_mean: np.ndarray,
@@ -33,20 +35,23 @@ def normalise(
     batches: np.ndarray,
     norm: np.ndarray,
 ) -> None:
-    """Fills `norm` from a convolution's `sums` over `count` values, or without any from the running statistics."""
+    """Fills `norm` from a convolution's `sums` over a batch, or without any from the running statistics."""
     batches[0] += len(sums) > 0
+    count = samples * pixels
     for m in range(len(norm)):
         mean, variance = running_mean[m], running_variance[m]
         if len(sums):
             mean = square = 0.0
             for block in range(len(sums)):
                 for lane in range(LANES):
-                    mean, square = mean + sums[block, m, 0, lane], square + sums[block, m, 1, lane]
+                    own = np.float64(sums[block, m, 0, lane])
+                    # A few single values can lie so close that their variance needs their squares in float64.
+                    mean, square = mean + own, square + (own * own if pixels == 1 else sums[block, m, 1, lane])
             mean /= count
             variance = abs(square / count - mean * mean)  # rounding can take it below 0
-            running_mean[m] += MOMENTUM * (mean - running_mean[m])
-            running_variance[m] += MOMENTUM * (variance * count / (count - 1) - running_variance[m])
-        inverse_sd = (variance + EPSILON) ** -0.5
+            running_mean[m] += NORM_MOMENTUM * (mean - running_mean[m])
+            running_variance[m] += NORM_MOMENTUM * (variance * count / (count - 1) - running_variance[m])
+        inverse_sd = (variance + NORM_EPSILON) ** -0.5
         norm[m, MEAN], norm[m, SCALE], norm[m, BETA] = mean, gamma[m] * inverse_sd, beta[m]
         norm[m, INVERSE_SD] = inverse_sd
 
@@ -130,7 +135,9 @@ def activate_backward(
                 if twin < len(norm):
                     twin_centred = load(z, (block, 0, pixel, twin)) - spread(norm, (twin, MEAN))
                     second = twin_centred * spread(norm, (twin, SCALE)) + spread(norm, (twin, BETA))
-                twin_grad = grad * (centred * spread(norm, (m, SCALE)) + spread(norm, (m, BETA)) < second)
+                first = centred * spread(norm, (m, SCALE)) + spread(norm, (m, BETA))
+                # A tie goes to maxout's first piece, and to a rectifier's 0.
+                twin_grad = grad * (first < second if twin < len(norm) else full(1) - (second < first))
                 grad, piece = grad - twin_grad, m
                 while piece < len(norm):
                     if len(sums):

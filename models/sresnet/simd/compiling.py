@@ -1,19 +1,25 @@
 """Turns functions into kernels, which are compiled on first use and kept in Numba's cache on disk."""
 
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 import numba
 import torch
 
+_FOUNDATION = zlib.crc32(b"".join(Path(__file__).with_name(name).read_bytes() for name in ("compiling.py", "lanes.py")))
+
 inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 def kernel(function: Callable[..., Any], parallel: bool = False) -> Any:
-    compiled = numba.njit(parallel=parallel, nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    twin = FunctionType(function.__code__, function.__globals__)
+    twin.__qualname__ += f"_{_FOUNDATION:x}_{parallel}"  # the cache knows a kernel by its name and its own file alone
+    compiled = numba.njit(parallel=parallel, nogil=True, error_model="numpy", no_cfunc_wrapper=True)(twin)
     with suppress(RuntimeError):  # no cache folder is writable
         compiled.enable_caching()
     return compiled
@@ -22,9 +28,7 @@ def kernel(function: Callable[..., Any], parallel: bool = False) -> Any:
 @cache
 def threaded(serial: Any) -> Any:
     """The same kernel, with its `prange` shared among threads. Each sum is one thread's, so the result is the same."""
-    function = FunctionType(serial.py_func.__code__, serial.py_func.__globals__)
-    function.__qualname__ += "_threaded"  # the cache tells kernels apart by name
-    return kernel(function, parallel=True)
+    return kernel(serial.py_func, parallel=True)
 
 
 def match_torch_threads() -> int:

@@ -23,6 +23,7 @@ from paceline.models.sresnet.simd.lanes import (
 )
 
 BAND = 64  # pixels that a tile of the filters' gradient sums at a time
+TILE_MAPS = 4  # and its maps, by which threads share it
 
 
 @kernel
@@ -89,18 +90,19 @@ def _add_filter_gradient(part: int, parts: int, x: np.ndarray, grad_z: np.ndarra
     """Takes a band of rows at a time, copied so that a tile reads them in order and from the first cache."""
     blocks, height, width, channels, _ = x.shape
     maps, size, _, _ = grad_filters.shape
-    reach, lines, band = size // 2, blocks * height, max(1, BAND // width)
+    reach, lines = size // 2, blocks * height
+    band = min(lines, max(1, BAND // width))
     planes = np.empty((channels, (band + 2 * reach) | 1, width, LANES), np.float32)  # odd, against cache conflicts
-    grads = np.empty((4, band | 1, width, LANES), np.float32)
+    grads = np.empty((TILE_MAPS, band | 1, width, LANES), np.float32)
     for first in range(0, lines, band):  # lines are rows, counted on through the blocks
         end = min(first + band, lines)
         for line in range(max(0, first - reach), min(lines, end + reach)):
             for column in range(width):
                 for c in range(channels):
                     store(planes, (c, line - first + reach, column), load(x, (0, line, column, c)))
-        for m0 in range(4 * part, maps, 4 * parts):
+        for m0 in range(TILE_MAPS * part, maps, TILE_MAPS * parts):
             for pixel in range((end - first) * width):
-                for m in range(4):
+                for m in range(TILE_MAPS):
                     store(grads, (m, 0, pixel), load(grad_z, (0, first, pixel, min(m0 + m, maps - 1))))
             for c0 in range(0, channels, 3):
                 c1, c2 = min(c0 + 1, channels - 1), min(c0 + 2, channels - 1)
@@ -122,7 +124,7 @@ def _add_filter_gradient(part: int, parts: int, x: np.ndarray, grad_z: np.ndarra
                                     s3 = _add_products(s3, values, load_half(grads, (3, line, 0), i))
                             row = row + 1 if row + 1 < height else 0
                         tile = _totals(s0) + _totals(s1) + _totals(s2) + _totals(s3)
-                        for m in range(4):
+                        for m in range(TILE_MAPS):
                             for c in range(3):
                                 if m0 + m < maps and c0 + c < channels:
                                     grad_filters[m0 + m, down, right + reach, c0 + c] += tile[3 * m + c]

@@ -18,16 +18,17 @@ from paceline.models.sresnet.simd.compiling import match_torch_threads
 from paceline.models.sresnet.simd.lanes import LANES
 from paceline.models.sresnet.simd.layer import Layer
 
-NO_KEYS, CPU = np.zeros((0, LANES), np.int32), torch.device("cpu")
+NO_KEYS = np.zeros((0, LANES), np.int32)
 
 
 class _Pass(NamedTuple):
-    """What belongs to one batch's way through the layers. Masks are listed by the number of their layer."""
+    """What belongs to one batch's way through the layers."""
 
-    samples: int  # 0 in an evaluation
+    samples: int
+    training: bool
     keep_all: Dropout
-    dropouts: list[Dropout]
-    gates: np.ndarray  # [layers, blocks, LANES]
+    dropouts: list[Dropout]  # by layer
+    gates: np.ndarray  # by residual block, each [blocks, LANES]
     unpooled: list[np.ndarray]
 
 
@@ -53,20 +54,20 @@ class _Network(nn.Module):
         self.plain, threads = plain, match_torch_threads()
         self._layers = [Layer(layer, threads) for layer in (*plain.layers, plain.dense)]
         largest = max(math.prod(input_shape[1:]) * plain.width, self._layers[-1].units)
-        self._multipliers = _multipliers(largest)
-        self._below_p_s, self._below_p_h = plain.below_p_s.item(), plain.below_p_h.item()
+        self._multipliers = masks.multipliers(largest, torch.device("cpu")).numpy()
+        self._below_p_h = plain.below_p_h.item()
 
     def features(self, x: Tensor) -> Tensor:
         return torch.from_numpy(maps.to_rows(self._trunk(x, self._begin(len(x))), len(x)))
 
     def forward(self, x: Tensor) -> Tensor:
         run = self._begin(len(x))
-        return self.plain.output(self._dense(self._trunk(x, run), run, len(x)))
+        return self.plain.output(self._dense(self._trunk(x, run), run))
 
     def differentiate(self, x: Tensor, key: Tensor, loss_of: Callable[[Tensor], Tensor]) -> Tensor:
         run = self._begin(len(x), key)
         h = self._trunk(x, run)
-        hidden = self._dense(h, run, len(x)).requires_grad_()
+        hidden = self._dense(h, run).requires_grad_()
         loss = loss_of(self.plain.output(hidden))
         loss.backward()
         assert hidden.grad is not None
@@ -87,31 +88,28 @@ class _Network(nn.Module):
         real = (np.arange(samples + -samples % LANES) < samples).astype(np.float32).reshape(-1, LANES)
         keep_all = Dropout(NO_KEYS, self._multipliers, 0.0, real)
         if key is None:
-            return _Pass(0, keep_all, [keep_all] * count, np.stack([real * plain.p_s] * count), [])
+            return _Pass(samples, False, keep_all, [keep_all] * count, np.stack([real * plain.p_s] * count), [])
         layer_keys = masks.derive(key.numpy()[None], np.arange(count, dtype=np.int32))
-        keys = masks.scramble(_multipliers(real.size) ^ layer_keys[:, None]).reshape(count, -1, LANES)
-        gates = ((keys * self._multipliers[0]).astype(np.float32) < self._below_p_s) * real
+        keys = masks.sample_keys(layer_keys, real.size).reshape(count, -1, LANES)
+        gates = masks.kept(torch.from_numpy(keys[2::2]), 1, plain.below_p_s).numpy()[..., 0] * real
         gain = real / plain.p_h
         dropouts = [Dropout(own, self._multipliers, self._below_p_h, gain) for own in keys]
-        return _Pass(samples, keep_all, dropouts, gates, [])
+        return _Pass(samples, True, keep_all, dropouts, gates, [])
 
     def _trunk(self, x: Tensor, run: _Pass) -> np.ndarray:
         layers, images, number = self._layers, maps.from_rows(x.numpy().transpose(0, 2, 3, 1)), 1
-        h = layers[0].forward(images, run.keep_all, run.samples)
+        h = layers[0].forward(images, run.keep_all, run.samples, run.training)
         for group, blocks in enumerate(self.plain.groups):
             if group:
                 run.unpooled.append(h)
                 h, images = maps.pool(h), maps.pool(images)
             for _ in range(blocks):
-                inner = layers[number].forward(h, run.dropouts[number], run.samples)
-                h = layers[number + 1].forward(inner, run.keep_all, run.samples, (h, images, run.gates[number + 1]))
+                inner = layers[number].forward(h, run.dropouts[number], run.samples, run.training)
+                shortcuts = h, images, run.gates[number // 2]
+                h = layers[number + 1].forward(inner, run.keep_all, run.samples, run.training, shortcuts)
                 number += 2
         return h
 
-    def _dense(self, h: np.ndarray, run: _Pass, rows: int) -> Tensor:
-        h = self._layers[-1].forward(h.reshape(len(h), 1, 1, -1, LANES), run.dropouts[-1], run.samples)
-        return torch.from_numpy(maps.to_rows(h, rows))
-
-
-def _multipliers(count: int) -> np.ndarray:
-    return masks.multipliers(count, CPU).numpy()
+    def _dense(self, h: np.ndarray, run: _Pass) -> Tensor:
+        h = self._layers[-1].forward(h.reshape(len(h), 1, 1, -1, LANES), run.dropouts[-1], run.samples, run.training)
+        return torch.from_numpy(maps.to_rows(h, run.samples))

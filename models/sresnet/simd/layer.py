@@ -7,9 +7,16 @@ from torch import Tensor
 
 from paceline.models.sresnet import network
 from paceline.models.sresnet.simd import maps
-from paceline.models.sresnet.simd.activation import Dropout, activate, activate_backward, normalise, normalise_backward
+from paceline.models.sresnet.simd.activation import (
+    COLUMNS,
+    Dropout,
+    activate,
+    activate_backward,
+    normalise,
+    normalise_backward,
+)
 from paceline.models.sresnet.simd.compiling import threaded
-from paceline.models.sresnet.simd.convolution import add_filter_gradient, convolve
+from paceline.models.sresnet.simd.convolution import TILE_MAPS, add_filter_gradient, convolve
 from paceline.models.sresnet.simd.lanes import LANES
 from paceline.models.sresnet.simd.maps import NO_MAPS
 
@@ -31,8 +38,9 @@ class Layer:
         self._grad_affine = norm.weight.grad.numpy(), norm.bias.grad.numpy()
         kept = norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.num_batches_tracked.view(1)
         self._statistics = [tensor.detach().numpy() for tensor in kept]
-        self._maps, self.units, self._threads = len(self._filters), len(self._filters) // plain.pieces, threads
-        self._norm = np.zeros((self._maps, 6), np.float32)
+        self._maps, self.units = len(self._filters), len(self._filters) // plain.pieces
+        self._parts = min(threads, -(-self._maps // TILE_MAPS))
+        self._norm = np.zeros((self._maps, COLUMNS), np.float32)
         self._convolve, self._add_filter_gradient, self._activate, self._activate_backward = (
             threaded(kernel) if threads > 1 else kernel
             for kernel in (convolve, add_filter_gradient, activate, activate_backward)
@@ -43,17 +51,17 @@ class Layer:
         x: np.ndarray,
         dropout: Dropout,
         samples: int,
+        training: bool,
         shortcuts: tuple[np.ndarray, np.ndarray, np.ndarray] = (NO_MAPS, NO_MAPS, NO_GATES),
     ) -> np.ndarray:
-        """A training pass over that many `samples`, or with 0 an evaluation."""
         blocks, height, width, _, _ = x.shape
         z, h = maps.empty(blocks, height, width, self._maps), maps.empty(blocks, height, width, self.units)
-        sums, count = maps.empty(1, blocks, self._maps, 2)[0] if samples else NO_SUMS, samples * height * width
+        sums = maps.empty(1, blocks, self._maps, 2)[0] if training else NO_SUMS
         self._convolve(x, self._filters, NO_MAPS, z, sums)
-        normalise(sums, count, *self._statistics, self._norm)
+        normalise(sums, samples, height * width, *self._statistics, self._norm)
         self._activate(z, self._norm, *dropout, *shortcuts, h)
-        if samples:
-            self._record = x, z, dropout, sums, count
+        if training:
+            self._record = x, z, dropout, sums, samples * height * width
         return h
 
     def backward(self, grad_h: np.ndarray) -> np.ndarray:
@@ -63,7 +71,7 @@ class Layer:
         self._activate_backward(z, self._norm, *dropout, grad_h, sums)
         normalise_backward(sums, count, self._norm, *self._grad_affine)
         self._activate_backward(z, self._norm, *dropout, grad_h, NO_SUMS)
-        self._add_filter_gradient(x, z, self._grad_filters, self._threads)
+        self._add_filter_gradient(x, z, self._grad_filters, self._parts)
         return z
 
     def input_gradient(self, grad_z: np.ndarray, addend: np.ndarray = NO_MAPS) -> np.ndarray:

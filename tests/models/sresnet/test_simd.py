@@ -86,3 +86,20 @@ def test_it_converges_and_the_plain_module_scores_its_weights_alike():
     metrics = [cohort.train_epoch()[slot] for _ in range(member.params.epochs)][-1]
     assert metrics["val_error"] < 0.03
     assert plain_loss(cohort, slot) == pytest.approx(metrics["val_loss"], rel=1e-4)
+
+
+def test_two_close_samples_are_normalised_as_by_the_plain_module():
+    case = Case(shape={"batch_size": 2, "p_s": 1, "p_h": 1, "depth": 4})
+    member, engine = Alone(case, 0), make_engine("simd", case, 1, "cpu")
+    member.start["dense.linear.weight"] *= 30
+    member.module.load_state_dict(member.start)
+    x, *rest = member.batch()
+    member.batch = lambda: (x[:1] + 1e-3 * x, *rest)
+    engine.load(0, member.params, member.start)
+    step_together(engine, {0: member}, 1, "cpu", 2e-3)
+
+
+def test_without_numbas_compiler_the_reference_engine_runs_and_says_why(monkeypatch):
+    monkeypatch.setattr("numba.config.DISABLE_JIT", 1)
+    engine = MODEL.engine(Case().params(0), Case().schema, 1, torch.device("cpu"))
+    assert (engine.name, engine.note) == ("reference", "NUMBA_DISABLE_JIT is set")
