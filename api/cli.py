@@ -19,10 +19,13 @@ FAILED, BAD_INPUT, STOPPED = 1, 2, 130
 
 def _run(args: argparse.Namespace) -> int:
     from paceline.api import report
+    from paceline.models.registry import BUILT_IN
     from paceline.search.running import catch_signals, run
     from paceline.search.specfile import read_spec
 
     spec, folder = read_spec(args.study, args.set)
+    if spec.model in BUILT_IN:  # a user's code may hold files that only the last collection flushes
+        atexit.register(gc.freeze)  # saves half a second
     # Standard output is for the result alone, whatever Ray or a user's model prints.
     with catch_signals() as (stop, _), redirect_stdout(sys.stderr), report.live(spec.name):
         summary = run(spec, folder=folder, stop=stop).summary
@@ -147,8 +150,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     logging.basicConfig(format="%(message)s")
-    gc.set_threshold(50_000)  # the large imports make many objects and no garbage
-    atexit.register(gc.freeze)  # nor is a last pass over them of any use
+    gc.set_threshold(50_000)  # for good, since the large imports come late. They make many objects and no garbage
     try:
         return args.handler(args)
     except (InputError, OSError) as error:

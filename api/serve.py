@@ -47,10 +47,10 @@ class _Server(uvicorn.Server):
 def serve(host: str, port: int) -> int:
     """Runs until SIGINT or SIGTERM, and returns the exit status. Raises `InputError` for a bad setting."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a start that is cut short cleans up too
+    loading = threading.Thread(target=plots.preload)
     try:
         with listen(host, port) as listener:
             token, studies = service_token(), Studies()
-            loading = threading.Thread(target=plots.preload, daemon=True)
             loading.start()  # while Ray starts
             with running_stack() as stack:
                 loading.join()

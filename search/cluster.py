@@ -18,7 +18,7 @@ USER_HOME = "PACELINE_USER_HOME"
 
 
 def private_environment(folder: Path) -> dict[str, str]:
-    """The variables for a Ray of our own, whose HOME, and so its token, is `folder`."""
+    """The variables for a Ray of our own, whose HOME is `folder`."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     # Without this file in its HOME, a head asks three clouds' metadata addresses where it runs.
     if not (folder / "ray_bootstrap_config.yaml").exists():
@@ -33,6 +33,12 @@ def private_environment(folder: Path) -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # else Ray swaps 127.0.0.1 for the routable address
         "RAY_USAGE_STATS_ENABLED": "0",
     }
+
+
+def foreground_environment() -> dict[str, str]:
+    """More variables for a private Ray that nobody else joins, and whose user is waiting for it."""
+    # At Ray's own 15, any other busy process all but halts the training.
+    return {"RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"), "RAY_AUTH_TOKEN": secrets.token_hex(32)}  # noqa: SIM112
 
 
 def restore_home() -> None:
@@ -70,7 +76,8 @@ def _lean() -> Iterator[None]:
     """
     with (
         patch.multiple("ray._private.node.Node", create=True, start_monitor=Mock(), start_api_server=Mock()),
-        patch("ray._private.utils.get_dashboard_dependency_error", ImportError, create=True),
+        # As if the dashboard's packages were missing, which also starts its agent with `--minimal`.
+        patch("ray._private.utils.get_dashboard_dependency_error", Mock(return_value=ImportError()), create=True),
         environment({"RAY_enable_metrics_collection": "0"}),
     ):
         yield
@@ -91,11 +98,7 @@ def connect() -> Iterator[bool]:
         if private:
             ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its variable when it was imported
             AuthenticationTokenLoader.instance().reset_cache()
-            own = {
-                "RAY_AUTH_TOKEN": secrets.token_hex(32),  # nobody else joins this Ray
-                "RAY_worker_niceness": "0",  # at Ray's 15, any other busy process would all but halt the training
-            }
-            with environment(private_environment(home() / "ray") | own), _lean():
+            with environment(private_environment(home() / "ray") | foreground_environment()), _lean():
                 ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
         else:
             ray.init(logging_level=logging.ERROR)

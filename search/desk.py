@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import Counter
 
 from paceline.search.coordinator import Coordinator
 from paceline.search.messages import Lost, Reply, Request, StudyFailed
@@ -9,7 +10,7 @@ from paceline.search.placement import Placement
 from paceline.search.status import StudyState
 from paceline.search.storage import redact
 
-STILLBIRTHS = 12  # workers in a row that may die before they have trained
+STILLBIRTHS = 6  # workers in a row that may die in one seat before their first request
 ARRIVAL_SECONDS = 10.0  # after the first worker, work is kept back this long for those still starting
 
 Event = Request | Lost | Placement | Exception
@@ -22,7 +23,8 @@ class Desk:
         self._coordinator = coordinator
         self._waiting = "starting"
         self._first_worker: float | None = None  # when it came
-        self._stillbirths = 0
+        self._stillbirths: Counter[str] = Counter()  # by seat
+        self._dead: set[str] = set()
 
     @property
     def state(self) -> StudyState:
@@ -41,11 +43,8 @@ class Desk:
                     raise event
                 case Placement():
                     self._waiting, coordinator.expected_workers = f"waiting for {event.describe()}", event.present
-                case Request():
-                    replies[event.worker] = coordinator.exchange(event)
-                    self._first_worker = self._first_worker or time.monotonic()
-                    if event.epochs:
-                        self._stillbirths = 0
+                case Request() if event.worker not in self._dead:  # news of a death can overtake its last request
+                    replies[event.worker] = self._exchange(event)
                 case Lost():
                     self._lose(event)
         if self._first_worker and time.monotonic() - self._first_worker > ARRIVAL_SECONDS:
@@ -54,11 +53,25 @@ class Desk:
         coordinator.save()
         return replies
 
+    def _exchange(self, request: Request) -> Reply:
+        seat = request.worker.partition("/")[0]
+        if request.worker not in self._coordinator.held:
+            for earlier in self._seated(seat):  # its first request came after the news of its death
+                self._coordinator.release(earlier)
+        self._first_worker = self._first_worker or time.monotonic()
+        if request.epochs:
+            del self._stillbirths[seat]
+        return self._coordinator.exchange(request)
+
     def _lose(self, event: Lost) -> None:
         log.warning("A worker died, and is being replaced: %s", redact(event.cause))
-        lost = [worker for worker in self._coordinator.held if worker.startswith(f"{event.seat}/")]
+        lost = self._seated(event.seat)
         for worker in lost:
             self._coordinator.lose(worker, event.cause)
-        self._stillbirths += not lost
-        if self._stillbirths >= STILLBIRTHS:
+        self._dead.update(lost)
+        self._stillbirths[event.seat] += not lost
+        if self._stillbirths[event.seat] >= STILLBIRTHS:
             raise StudyFailed(f"workers keep dying as they start: {event.cause}")
+
+    def _seated(self, seat: str) -> list[str]:
+        return [worker for worker in self._coordinator.held if worker.startswith(f"{seat}/")]

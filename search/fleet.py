@@ -4,7 +4,7 @@ import logging
 import queue
 import tempfile
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -27,13 +27,37 @@ from paceline.search.relay import Relay
 from paceline.search.store import Store
 from paceline.search.worker import Brief, Worker, check_store
 
-TUNE_SETTINGS = {
+TUNE_VARIABLES = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # Optuna's storage holds the results
     "TUNE_GLOBAL_CHECKPOINT_S": "86400",  # and nothing is ever restored from Tune's state
     "RAY_AIR_NEW_OUTPUT": "0",  # the newer output prints a banner even at verbose=0
     "TUNE_PRINT_ALL_TRIAL_ERRORS": "0",
     "TUNE_MAX_PENDING_TRIALS_PG": "256",
 }
+
+
+class _TuneSettings:
+    """In force while any study of this process runs, in whichever order they end."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._undo = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._undo.enter_context(cluster.environment(TUNE_VARIABLES))
+                # Tune's one default variable is for Lightning. Without it, a worker takes a process that is ready.
+                self._undo.enter_context(patch("ray.tune.execution.class_cache.DEFAULT_ENV_VARS", {}, create=True))
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
+
+
+_TUNE_SETTINGS = _TuneSettings()
 
 
 class Fleet:
@@ -94,25 +118,23 @@ class Fleet:
         brief = Brief(space.spec, space.model, self._store, token, placement.gpu, placement.threads)
         supplies = [ray.put(brief), ray.put(self._problem.dataset)]  # each node fetches them once
         relay = ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy=here)(Relay)
-        self._relay = relay.options(name=f"relay-{token}").remote()
+        # Each worker that ever started holds one call open, for its dismissal.
+        self._relay = relay.options(name=f"relay-{token}", max_concurrency=100_000).remote()
         pump = threading.Thread(target=self._pump, args=(supplies,), daemon=True, name="relay")
         pump.start()
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # it warns of unplaced workers, which are meant
         try:
-            with (
-                tempfile.TemporaryDirectory(prefix="paceline-") as folder,
-                cluster.environment(TUNE_SETTINGS),
-                # Tune's one default variable is for Lightning. Without it, a worker takes a process that is ready.
-                patch("ray.tune.execution.class_cache.DEFAULT_ENV_VARS", {}, create=True),
-            ):
+            with tempfile.TemporaryDirectory(prefix="paceline-") as folder, _TUNE_SETTINGS:
                 tune.Tuner(
                     Worker,
                     param_space={"relay": f"relay-{token}", "resources": placement.resources},
-                    tune_config=tune.TuneConfig(num_samples=placement.workers, scheduler=_Watcher(self._events)),
+                    tune_config=tune.TuneConfig(
+                        num_samples=placement.workers, scheduler=_ReportingScheduler(self._events)
+                    ),
                     run_config=tune.RunConfig(
                         storage_path=folder,
                         verbose=0,
-                        stop=_Closing(self._closing, self._relay),
+                        stop=_DismissingStopper(self._closing, self._relay),
                         failure_config=tune.FailureConfig(max_failures=-1),
                         checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                     ),
@@ -148,7 +170,7 @@ class _Unsaved:
         return {}
 
 
-class _Closing(_Unsaved, tune.Stopper):
+class _DismissingStopper(_Unsaved, tune.Stopper):
     def __init__(self, closing: threading.Event, relay: Any) -> None:
         self._closing, self._relay = closing, relay
 
@@ -161,7 +183,7 @@ class _Closing(_Unsaved, tune.Stopper):
         return closing
 
 
-class _Watcher(_Unsaved, FIFOScheduler):
+class _ReportingScheduler(_Unsaved, FIFOScheduler):
     """Not a callback: given one, Tune imports MLflow for its usage statistics, which delays the workers by seconds."""
 
     def __init__(self, events: queue.SimpleQueue[Event]) -> None:

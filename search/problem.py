@@ -73,7 +73,7 @@ def _load(spec: StudySpec, folder: Path) -> tuple[Dataset, Callable[[], Split]]:
 
 def _versions() -> dict[str, str]:
     found = {}
-    for package in ("paceline", "torch", "triton", "ray", "optuna", "mlflow", "numpy", "scikit-learn"):
+    for package in ("paceline", "torch", "triton", "numba", "ray", "optuna", "mlflow", "numpy", "scikit-learn"):
         try:
             found[package] = version(package)
         except PackageNotFoundError:

@@ -7,7 +7,7 @@ from paceline.search.messages import Reply, Request
 
 
 class Relay:
-    """It holds nothing that a restart would lose: the driver brings the supplies again, and workers call again."""
+    """After a restart the driver brings the supplies again, and workers call again. Only a dismissal can be lost."""
 
     def __init__(self) -> None:
         self._supplies: list[Any] = []

@@ -85,7 +85,7 @@ class Worker(tune.Trainable):
             self._give_up(f"a worker could not start: {type(error).__name__}: {error}")
 
     def _leave(self, actor: Any) -> None:
-        """Ends this worker when the study ends. Tune would wait for its epoch, which can take minutes."""
+        """Ends this worker when the study ends. Tune would wait up to ten seconds for its epoch."""
         with suppress(RayError):
             ray.get(self._relay.dismissal.options(max_task_retries=-1).remote())
         ray.kill(actor)

@@ -149,7 +149,8 @@ def main():
     os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"
     os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = str(at_once)  # else its actors start one after another
     ray_constants.ENABLE_RAY_CLUSTER = False  # binds loopback
-    with cluster.environment(cluster.private_environment(home() / "ray")), ray.init("local", include_dashboard=False):
+    variables = cluster.private_environment(home() / "ray") | cluster.foreground_environment()
+    with cluster.environment(variables), ray.init("local", include_dashboard=False):
         results = tune.Tuner(
             tune.with_resources(tune.with_parameters(Trial, **trainable_arguments(problem, options)), resources),
             tune_config=tune.TuneConfig(
