@@ -17,10 +17,9 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 from threadpoolctl import ThreadpoolController
 
-from paceline.search.history import RUNNING
-
 GOOD_SHARE = 0.1  # of the trials, around which TPE draws
 DRAWS, MIXTURES = 64, 128  # candidates: TPE's own, which are slow to draw, and mixtures of their coordinates
+CROWD = 44  # running trials: more than one GPU holds, and fewer than `history` shows
 LENGTH = 0.3  # the share of a parameter's range over which its effect changes
 SEPARATE, JOINT, NOISE = 3.0, 0.3, 0.4  # variances: of the parameters' own effects, of their interplay, and of luck
 
@@ -31,7 +30,7 @@ class GuidedTPESampler(TPESampler):
     """Leaves to TPE alone several objectives, parameters that only some trials have, and two more cases.
 
     A list of choices often moves the best values of other parameters, which TPE follows better than the regression.
-    And a cluster that runs more trials at once than a sampler is shown needs TPE's twice as many draws a second.
+    And a cluster, which runs a CROWD of trials at once, needs draws at TPE's pace, which is twice this one's.
     """
 
     def __init__(self, seed: int) -> None:
@@ -44,7 +43,7 @@ class GuidedTPESampler(TPESampler):
         ended = [other for other in others if other.state in (TrialState.COMPLETE, TrialState.PRUNED)]
         running = [other for other in others if other.state == TrialState.RUNNING]
         numeric = space and not any(isinstance(domain, CategoricalDistribution) for domain in space.values())
-        if not numeric or len(study.directions) > 1 or len(ended) < self._n_startup_trials or len(running) >= RUNNING:
+        if not numeric or len(study.directions) > 1 or len(ended) < self._n_startup_trials or len(running) >= CROWD:
             return super()._sample_relative(study, trial, space)
 
         scores = _scores(ended, -1 if study.direction == StudyDirection.MAXIMIZE else 1)

@@ -1,4 +1,4 @@
-# A small network on scikit-learn's 8x8 digits: about a minute on two cores.
+# A small network on scikit-learn's 8x8 digits: under half a minute on two cores.
 name: digits
 model: sresnet
 data: digits

@@ -1,5 +1,6 @@
 import math
 from statistics import fmean
+from unittest.mock import patch
 
 import numpy as np
 import optuna
@@ -7,6 +8,7 @@ import pytest
 from optuna.trial import TrialState, create_trial
 
 from paceline.search.sampler import GuidedTPESampler, _scores
+from tests.search.simulation import Simulation, spec_of
 
 
 def noisy_search(sampler, seed, sign=1):
@@ -62,3 +64,13 @@ def test_choices_and_several_objectives_get_tpes_own_draws(directions):
         return [trial.params for trial in study.trials]
 
     assert draws(GuidedTPESampler(0)) == draws(optuna.samplers.TPESampler(seed=0))
+
+
+@pytest.mark.parametrize(("slots", "guided"), [(40, True), (80, False)])
+def test_one_gpus_trials_are_guided_and_a_clusters_are_not(slots, guided):
+    simulation = Simulation(spec_of(pruner="none", budget={"trials": 200}), slots=12)
+    simulation.step()
+    simulation.slots = slots  # these are still running when the first end
+    with patch("paceline.search.sampler._scores", wraps=_scores) as scoring:
+        simulation.run(9)
+    assert len(simulation.given) == slots + 12 and scoring.called == guided
