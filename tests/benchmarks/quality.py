@@ -15,6 +15,7 @@ from unittest.mock import patch
 
 import numpy as np
 import optuna
+from scipy.stats import spearmanr
 
 from paceline.search import algorithms
 from paceline.search.coordinator import Coordinator
@@ -199,6 +200,9 @@ def main():
         task = curves.Interpolated(spec, rows)
         print(f"\n{name}: the interpolation explains {task.explained:.0%} of the final log loss's variance, held out.")
         print(f"The best recorded loss is {min(curve[-1] for _, curve in rows):.4f}.")
+        by_epoch = np.array([curve for _, curve in rows]).T
+        agreement = (spearmanr(losses, by_epoch[-1], nan_policy="omit").statistic for losses in by_epoch)
+        print("Each epoch's rank correlation with the last:", *(f"{value:.2f}" for value in agreement))
         with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
             for setting in options.settings:
                 compare(spec, task, setting, options, pool)
