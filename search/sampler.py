@@ -27,10 +27,11 @@ Space = dict[str, BaseDistribution]
 
 
 class GuidedTPESampler(TPESampler):
-    """Leaves to TPE alone several objectives, parameters that only some trials have, and two more cases.
+    """Leaves to TPE alone several objectives, parameters that only some trials have, and three more cases.
 
     A list of choices often moves the best values of other parameters, which TPE follows better than the regression.
-    And a cluster, which runs a CROWD of trials at once, needs draws at TPE's pace, which is twice this one's.
+    Under pruning, the regression would home in on whatever leads early. And a cluster, which runs a CROWD of trials at
+    once, needs draws at TPE's pace, which is twice this one's.
     """
 
     def __init__(self, seed: int) -> None:
@@ -43,7 +44,8 @@ class GuidedTPESampler(TPESampler):
         ended = [other for other in others if other.state in (TrialState.COMPLETE, TrialState.PRUNED)]
         running = [other for other in others if other.state == TrialState.RUNNING]
         numeric = space and not any(isinstance(domain, CategoricalDistribution) for domain in space.values())
-        if not numeric or len(study.directions) > 1 or len(ended) < self._n_startup_trials or len(running) >= CROWD:
+        whole = len(study.directions) == 1 and not any(other.intermediate_values for other in ended)
+        if not (numeric and whole) or len(ended) < self._n_startup_trials or len(running) >= CROWD:
             return super()._sample_relative(study, trial, space)
 
         scores = _scores(ended, -1 if study.direction == StudyDirection.MAXIMIZE else 1)
@@ -56,13 +58,10 @@ class GuidedTPESampler(TPESampler):
         return {name: domain.to_external_repr(candidates[name][best].item()) for name, domain in space.items()}
 
 
-def _standing(trial: FrozenTrial, sign: int) -> tuple[float, float, float]:
-    """Sorts by how far constraints are broken, then by how far a trial got, then by its score there."""
+def _standing(trial: FrozenTrial, sign: int) -> tuple[float, float]:
+    """Sorts by how far constraints are broken, then by score. A trial that diverged has none."""
     excess = sum(max(value, 0) for value in trial.constraints.values())
-    if trial.state == TrialState.COMPLETE:
-        return excess, -math.inf, sign * trial.values[0]
-    step, value = max(trial.intermediate_values.items(), default=(0, math.nan))
-    return excess, -step, math.inf if math.isnan(value) else sign * value
+    return excess, sign * trial.values[0] if trial.state == TrialState.COMPLETE else math.inf
 
 
 def _scores(trials: list[FrozenTrial], sign: int) -> np.ndarray:

@@ -35,20 +35,15 @@ def test_maximising_mirrors_minimising():
     assert noisy_search(GuidedTPESampler(0), 0, sign=-1) == noisy_search(GuidedTPESampler(0), 0)
 
 
-def test_trials_rank_by_constraints_then_progress_then_score():
-    def pruned(**values):
-        return create_trial(state=TrialState.PRUNED, **values)
-
+def test_trials_rank_by_constraints_then_score():
+    diverged = create_trial(state=TrialState.PRUNED)
     best_first = [
         create_trial(value=0.5),
         create_trial(value=0.9),
-        pruned(intermediate_values={1: 0.9, 3: 0.2}),
-        pruned(intermediate_values={1: 0.1}),
-        pruned(intermediate_values={1: math.nan}),
-        pruned(),  # diverged
+        diverged,
         create_trial(value=0.1, constraints={"parameters": 1.0}),
     ]
-    scores = _scores([*reversed(best_first), pruned()], 1)
+    scores = _scores([*reversed(best_first), diverged], 1)
     assert (np.diff(scores[:-1]) < 0).all() and scores[-1] == scores[1]
 
 
@@ -74,3 +69,10 @@ def test_one_gpus_trials_are_guided_and_a_clusters_are_not(slots, guided):
     with patch("paceline.search.sampler._scores", wraps=_scores) as scoring:
         simulation.run(9)
     assert len(simulation.given) == slots + 12 and scoring.called == guided
+
+
+@pytest.mark.parametrize(("pruner", "guided"), [("none", True), ("asha", False)])
+def test_a_pruned_study_is_not_guided(pruner, guided):
+    with patch("paceline.search.sampler._scores", wraps=_scores) as scoring:
+        Simulation(spec_of(pruner=pruner)).run()
+    assert scoring.called == guided
