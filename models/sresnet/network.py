@@ -66,7 +66,7 @@ class SResNet(nn.Module):
     def __init__(self, params: SResNetParams, schema: Schema) -> None:
         super().__init__()
         self.p_s, self.p_h, self.groups, self.width = params.p_s, params.p_h, params.groups, params.width
-        self.below_p_s, self.below_p_h = masks.threshold(torch.tensor([params.p_s, params.p_h], device="cpu"))
+        self._below_p_s, self.below_p_h = masks.threshold(torch.tensor([params.p_s, params.p_h], device="cpu"))
         maps, units, size = params.pieces * params.width, params.pieces * params.dense, params.filter_size
         self.layers = nn.ModuleList(
             Layer(nn.Conv2d(inputs, maps, size, padding=size // 2, bias=False), nn.BatchNorm2d(maps), params.pieces)
@@ -87,7 +87,7 @@ class SResNet(nn.Module):
         h = self.layers[0](x).contiguous(memory_format=torch.channels_last)
         channels = torch.arange(self.width, device=x.device) % x.shape[1]
         x = x[:, channels].contiguous(memory_format=torch.channels_last)
-        gates = None if samples is None else masks.kept(samples[2::2], 1, self.below_p_s)[..., None, None]
+        gates = None if samples is None else self.gates(samples)[..., None, None]
         number = 1
         for group, blocks in enumerate(self.groups):
             if group:
@@ -108,6 +108,10 @@ class SResNet(nn.Module):
             samples = masks.sample_keys(masks.derive(key, numbers), len(x))
         mask = self._dropout(samples, len(self.layers), (self.output.in_features,))
         return self.output(self.dense(self.features(x, samples), mask))
+
+    def gates(self, samples: Tensor) -> Tensor:
+        """[blocks, *batch, 1] from the layers' sample keys: 1.0 where an input shortcut is connected."""
+        return masks.kept(samples[2::2], 1, self._below_p_s)
 
     def _dropout(self, samples: Tensor | None, number: int, shape: tuple[int, ...]) -> Tensor | None:
         """The scaled mask [B, *shape] of a layer's output. Its bits are counted with the channel running fastest."""

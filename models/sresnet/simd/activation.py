@@ -3,13 +3,13 @@
 With as many maps as units, the second piece of maxout is the constant 0, which makes it a rectifier.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import prange
 
 from paceline.models.sresnet import NORM_EPSILON, NORM_MOMENTUM
-from paceline.models.sresnet.simd.compiling import kernel
+from paceline.models.sresnet.simd.compiling import inlined, kernel
 from paceline.models.sresnet.simd.lanes import LANES, draws, full, load, spread, store
 
 COLUMNS = 6  # of `norm`, which has a row for each map
@@ -70,6 +70,23 @@ def normalise_backward(
         norm[m, SLOPE], norm[m, OFFSET] = grad_gamma[m] * norm[m, INVERSE_SD] / count, plain / count
 
 
+@inlined
+def _piece(z: np.ndarray, norm: np.ndarray, block: int, pixel: int, m: int) -> tuple[Any, Any]:
+    """Map `m` at a pixel: less its mean, and normalised. Past the last map, both are a rectifier's 0."""
+    if m >= len(norm):
+        return full(0), full(0)
+    centred = load(z, (block, 0, pixel, m)) - spread(norm, (m, MEAN))
+    return centred, centred * spread(norm, (m, SCALE)) + spread(norm, (m, BETA))
+
+
+@inlined
+def _mask(keys: np.ndarray, multipliers: np.ndarray, below: float, gain: np.ndarray, block: int, element: int) -> Any:
+    """What a `Dropout` multiplies an element by."""
+    if not len(keys):
+        return load(gain, (block,))
+    return load(gain, (block,)) * (draws(keys, (block,), multipliers[element]) < full(below))
+
+
 @kernel
 def activate(
     z: np.ndarray,
@@ -90,16 +107,12 @@ def activate(
         for pixel in range(height * width):
             colour = 0
             for m in range(units):
-                at, twin = (block, 0, pixel, m), m + units
-                first = (load(z, at) - spread(norm, (m, MEAN))) * spread(norm, (m, SCALE)) + spread(norm, (m, BETA))
-                second = full(0)
-                if twin < len(norm):
-                    centred = load(z, (block, 0, pixel, twin)) - spread(norm, (twin, MEAN))
-                    second = centred * spread(norm, (twin, SCALE)) + spread(norm, (twin, BETA))
+                at = block, 0, pixel, m
+                _, first = _piece(z, norm, block, pixel, m)
+                _, second = _piece(z, norm, block, pixel, m + units)
                 lost = first < second
-                value = (first * (full(1) - lost) + second * lost) * load(gain, (block,))
-                if len(keys):
-                    value = value * (draws(keys, (block,), multipliers[pixel * units + m]) < full(below))
+                mask = _mask(keys, multipliers, below, gain, block, pixel * units + m)
+                value = (first * (full(1) - lost) + second * lost) * mask
                 if len(skipped):
                     value = value + load(skipped, at) + load(images, (block, 0, pixel, colour)) * load(gates, (block,))
                     colour = colour + 1 if colour + 1 < images.shape[3] else 0
@@ -127,15 +140,10 @@ def activate_backward(
         for pixel in range(height * width):
             for m in range(units):
                 twin = m + units
-                grad = load(grad_h, (block, 0, pixel, m)) * load(gain, (block,))
-                if len(keys):
-                    grad = grad * (draws(keys, (block,), multipliers[pixel * units + m]) < full(below))
-                centred = load(z, (block, 0, pixel, m)) - spread(norm, (m, MEAN))
-                twin_centred = second = full(0)
-                if twin < len(norm):
-                    twin_centred = load(z, (block, 0, pixel, twin)) - spread(norm, (twin, MEAN))
-                    second = twin_centred * spread(norm, (twin, SCALE)) + spread(norm, (twin, BETA))
-                first = centred * spread(norm, (m, SCALE)) + spread(norm, (m, BETA))
+                mask = _mask(keys, multipliers, below, gain, block, pixel * units + m)
+                grad = load(grad_h, (block, 0, pixel, m)) * mask
+                centred, first = _piece(z, norm, block, pixel, m)
+                twin_centred, second = _piece(z, norm, block, pixel, twin)
                 # A tie goes to maxout's first piece, and to a rectifier's 0.
                 twin_grad = grad * (first < second if twin < len(norm) else full(1) - (second < first))
                 grad, piece = grad - twin_grad, m

@@ -91,7 +91,7 @@ class _Network(nn.Module):
             return _Pass(samples, False, keep_all, [keep_all] * count, np.stack([real * plain.p_s] * count), [])
         layer_keys = masks.derive(key.numpy()[None], np.arange(count, dtype=np.int32))
         keys = masks.sample_keys(layer_keys, real.size).reshape(count, -1, LANES)
-        gates = masks.kept(torch.from_numpy(keys[2::2]), 1, plain.below_p_s).numpy()[..., 0] * real
+        gates = plain.gates(torch.from_numpy(keys)).numpy()[..., 0] * real
         gain = real / plain.p_h
         dropouts = [Dropout(own, self._multipliers, self._below_p_h, gain) for own in keys]
         return _Pass(samples, True, keep_all, dropouts, gates, [])
