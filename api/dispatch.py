@@ -36,7 +36,7 @@ class Ticket(BaseModel, frozen=True):
     stage: Literal["waiting", "submitted", "closed"] = "waiting"
 
     @classmethod
-    def of(cls, study: Study) -> "Ticket | None":
+    def of(cls, study: Study) -> Ticket | None:
         stored = study.attrs().get("job")
         return cls.model_validate(stored) if stored else None
 

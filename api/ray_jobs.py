@@ -28,7 +28,7 @@ class Job:
     exit_code: int | None
 
     @classmethod
-    def of(cls, details: Mapping[str, Any]) -> "Job":
+    def of(cls, details: Mapping[str, Any]) -> Job:
         return cls(details["submission_id"], details["status"], details["message"] or "", details["driver_exit_code"])
 
     @property

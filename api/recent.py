@@ -4,14 +4,11 @@ import asyncio
 import math
 import time
 from collections.abc import Callable
-from typing import Generic, TypeVar
-
-T = TypeVar("T")
 
 GRACE = 2.0  # seconds past its life for which an answer still serves while its successor is being made
 
 
-class Recent(Generic[T]):
+class Recent[T]:
     """Lives on the event loop. `make` runs in a thread, one call at a time, and is given the previous answer."""
 
     def __init__(self, make: Callable[[T | None], T], life: Callable[[float], float]) -> None:

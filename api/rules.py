@@ -38,7 +38,7 @@ def permit(spec: StudySpec, store: Store, *, sees_data_folder: bool) -> None:
             raise SpecError(("data.path", f"the data folder holds no {path!r:.80}"))
     except SpecError:
         raise
-    except (OSError, ValueError, RuntimeError):
+    except OSError, ValueError, RuntimeError:
         raise SpecError(("data.path", "is not a valid path")) from None
 
 

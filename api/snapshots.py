@@ -26,7 +26,7 @@ _DRAWING = threading.Lock()  # plots change Python's warning filters, which all 
 
 
 class Snapshot:
-    def __init__(self, study: Study, mlflow_url: str | None, last: "Snapshot | None") -> None:
+    def __init__(self, study: Study, mlflow_url: str | None, last: Snapshot | None) -> None:
         self.study, self._mlflow_url = study, mlflow_url
         self._rows: dict[int, str] = last._rows if last and last.study is study else {}  # of trials that have ended
         while True:  # so that a study which ends between these reads is not shown as ended without its last trials

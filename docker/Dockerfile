@@ -1,7 +1,8 @@
 # docker build --file docker/Dockerfile --target cpu|cuda .
 # Both targets share Python and Ray, which must be the same on every node. CUDA's libraries come with torch's wheels.
 
-FROM python:3.11.14-slim-bookworm AS interpreter
+# The Python of .python-version, to the patch: Ray refuses a node whose patch differs from the head's.
+FROM python:3.14.8-slim-bookworm AS interpreter
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 
 FROM interpreter AS wheel

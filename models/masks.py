@@ -3,11 +3,11 @@
 Each sample of a batch gets a hashed key, and each element of a sample a fixed odd multiplier. The high bits of their
 product are the draw (multiply-shift hashing, Dietzfelbinger et al. 1997), so a mask costs one multiplication an
 element. All of it is wrapping int32 arithmetic, so that a kernel can draw the very same bits.
+Keys may be NumPy arrays too, which are several times quicker on a few values.
 """
 
 import math
 from functools import cache
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -15,10 +15,9 @@ from torch import Tensor
 
 SPREAD, FIRST, SECOND = 0x61C88647, 0x2C1B3C6D, 0x297A2D39
 AUGMENTATION = -1  # the layer number that the input's warp draws from
-Bits = TypeVar("Bits", Tensor, np.ndarray)  # on a few values NumPy is several times quicker
 
 
-def _scramble(bits: Bits) -> Bits:
+def _scramble[Bits: (Tensor, np.ndarray)](bits: Bits) -> Bits:
     """A bijection, in place. The `&` makes a signed shift a logical one."""
     bits ^= (bits >> 15) & 0x1FFFF
     bits *= FIRST
@@ -27,7 +26,7 @@ def _scramble(bits: Bits) -> Bits:
     return bits
 
 
-def derive(key: Bits, number: Bits | int) -> Bits:
+def derive[Bits: (Tensor, np.ndarray)](key: Bits, number: Bits | int) -> Bits:
     """An independent key: a step's from a seed, or a layer's from a step's."""
     return _scramble(_scramble(key * SPREAD) + number)
 
@@ -37,7 +36,7 @@ def multipliers(count: int, device: torch.device) -> Tensor:
     return _scramble(torch.arange(1, count + 1, dtype=torch.int32, device=device) * SPREAD) | 1
 
 
-def sample_keys(key: Bits, count: int) -> Bits:
+def sample_keys[Bits: (Tensor, np.ndarray)](key: Bits, count: int) -> Bits:
     """A key for each sample of a batch: [*key.shape, count]."""
     if isinstance(key, np.ndarray):
         odd = multipliers(count, torch.device("cpu")).numpy()

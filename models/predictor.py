@@ -109,7 +109,7 @@ class Predictor:
         (folder / DESCRIPTION).write_bytes(_JSON.dump_json(description, indent=2))
 
     @classmethod
-    def load(cls, folder: Path) -> "Predictor":
+    def load(cls, folder: Path) -> Predictor:
         try:
             description = _JSON.validate_json((folder / DESCRIPTION).read_bytes())
             if (found := description["format"]) != FORMAT:

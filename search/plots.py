@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import optuna
@@ -19,8 +19,6 @@ from paceline.search.spec import StudySpec
 from paceline.search.studies import Study
 from paceline.search.summary import summarise
 from paceline.search.trials import Trial, finite, ranked
-
-T = TypeVar("T")
 
 POINTS, LINES, LEADERS, AXES, EPOCHS, CLASSES = 1000, 80, 8, 12, 200, 40  # the most of each that a plot draws
 BLUE, GREY, ORANGE = "#2563eb", "#b6bcc6", "#ea580c"
@@ -49,7 +47,7 @@ def _text(value: Any) -> str:
     return html.escape(str(value), quote=False)
 
 
-def _spread(items: Sequence[T], most: int) -> list[T]:
+def _spread[T](items: Sequence[T], most: int) -> list[T]:
     """Evenly spaced, with the first and the last."""
     return [items[index] for index in np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]
 

@@ -28,7 +28,7 @@ class Problem:
     folder: Path
 
     @classmethod
-    def of(cls, spec: StudySpec, folder: Path) -> "Problem":
+    def of(cls, spec: StudySpec, folder: Path) -> Problem:
         """A relative path is looked for in `folder`, then in the working directory."""
         code = spec.model.rpartition(":")[0]
         top = code.partition(".")[0]  # of package.module

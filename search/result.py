@@ -36,7 +36,7 @@ class Result:
         return self._stored.optuna()
 
     @cached_property
-    def trials(self) -> "pd.DataFrame":
+    def trials(self) -> pd.DataFrame:
         """A row for each trial: its state, value, epochs, seed, searched parameters and last metrics."""
         import pandas as pd
 
@@ -49,7 +49,7 @@ class Result:
         return frame[[*names, *frame.columns.difference(list(names), sort=False)]]
 
     @cached_property
-    def model(self) -> "Predictor":
+    def model(self) -> Predictor:
         """The winner. Its `predict` takes rows in the data's own units."""
         store = self._stored.model_store
         if store is None:

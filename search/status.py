@@ -27,7 +27,7 @@ class Driver(BaseModel):
     pid: int
 
     @classmethod
-    def this_process(cls, token: str) -> "Driver":
+    def this_process(cls, token: str) -> Driver:
         return cls(token=token, machine=_machine(), pid=os.getpid())
 
     def known_dead(self) -> bool:
@@ -61,7 +61,7 @@ class Status(BaseModel):
             return False
         return time.time() - self.beat < LEASE and not self.driver.known_dead()
 
-    def ended(self, state: StudyState, reason: str | None = None) -> "Status":
+    def ended(self, state: StudyState, reason: str | None = None) -> Status:
         idle: dict[str, object] = {
             "phase": None,
             "driver": None,

@@ -27,11 +27,11 @@ class Store:
     folder: str = ""
 
     @classmethod
-    def configured(cls) -> "Store":
+    def configured(cls) -> Store:
         root = os.environ.get("PACELINE_STORE") or str(home() / "store")
         return cls(root if "://" in root else str(Path(root).expanduser().absolute()))
 
-    def __truediv__(self, name: str) -> "Store":
+    def __truediv__(self, name: str) -> Store:
         return Store(self.root, f"{self.folder}/{name}")
 
     @property

@@ -48,7 +48,7 @@ class Conflict(InputError):
 class Study:
     """A handle on a stored study. Every call reads the storage as it is now."""
 
-    def __init__(self, studies: "Studies", name: str, study_id: int) -> None:
+    def __init__(self, studies: Studies, name: str, study_id: int) -> None:
         self.name, self.storage, self.study_id, self._studies = name, studies.storage, study_id, studies
         self._ended: dict[int, Trial] = {}
 

@@ -45,7 +45,7 @@ class Trial:
     ended: float | None
 
     @classmethod
-    def of(cls, trial: FrozenTrial, spec: StudySpec) -> "Trial":
+    def of(cls, trial: FrozenTrial, spec: StudySpec) -> Trial:
         outcome = trial.user_attrs.get("outcome", {}) if trial.state.is_finished() else {}
         curve = outcome.get("curve", {})
         metrics = {name: values[-1] for name, values in curve.items()}

@@ -22,7 +22,7 @@ def test_guide_quotes_the_example_as_it_is():
 
 @pytest.mark.cluster
 def test_guides_study_runs_and_its_winner_predicts_without_the_source(tmp_path):
-    project = shutil.copytree(ROOT / "examples", tmp_path / "project")
+    project = (ROOT / "examples").copy(tmp_path / "project")
     changes = "budget.trials=4", "params.epochs=4", "confirm={top: 1, seeds: 2}", "objective=top2", "maximize=[top2]"
     options = [f"--set={change}" for change in (*changes, "resources.workers=1")]
     study = json.loads(paceline("run", "project/study.yaml", "--json", *options, cwd=tmp_path).stdout)

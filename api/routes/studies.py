@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
@@ -18,8 +18,6 @@ from paceline.api.snapshots import LIFE, Snapshot
 from paceline.search.spec import SpecError, StudySpec, problems
 from paceline.search.specfile import parse_text
 from paceline.search.studies import UnknownStudy
-
-M = TypeVar("M", bound=BaseModel)
 
 KEEP_ALIVE = 15.0  # seconds of silence after which a stream gets a comment, so that proxies leave it open
 
@@ -40,7 +38,7 @@ def _takes(model: type[BaseModel], example: dict[str, Any], required: bool) -> d
     }
 
 
-async def _body(request: Request, model: type[M]) -> M:
+async def _body[M: BaseModel](request: Request, model: type[M]) -> M:
     """JSON if the content type says so. Anything else is read as YAML, which also serves curl's default type."""
     text, is_json = await request.body(), "json" in request.headers.get("content-type", "").lower()
     content = await asyncio.to_thread(parse_text, text, is_json) if text else {}

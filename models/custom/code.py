@@ -7,6 +7,7 @@ import importlib
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import multiprocessing
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -28,12 +29,12 @@ class Code:
     root: Path | None  # where the files were read; None if installed
 
     @classmethod
-    def of_file(cls, file: Path, folder: Path) -> "Code":
+    def of_file(cls, file: Path, folder: Path) -> Code:
         """Imports resolve beside the file, as they do for a script, and then in `folder`."""
         return cls(_module(file.name), _gather(file.name, (file.parent, folder)), file.parent)
 
     @classmethod
-    def of_module(cls, name: str, folder: Path | None) -> "Code":
+    def of_module(cls, name: str, folder: Path | None) -> Code:
         """A module under `folder` if there is one, or else an installed one."""
         if folder and (path := _locate(name, (folder,))):
             return cls(name, _gather(path, (folder,)), folder)
@@ -57,7 +58,11 @@ class Code:
         if package not in sys.modules:
             sys.meta_path.insert(0, _Importer(package, dict(self.files), self.root))
         with seeded(0):  # a random global is then the same in every process
-            return importlib.import_module(f"{package}.{self.module}")
+            module = importlib.import_module(f"{package}.{self.module}")
+        # Only a forked process has this package. Under Python's default, a pool or a DataLoader would not find it.
+        if sys.platform == "linux" and multiprocessing.get_start_method(allow_none=True) is None:
+            multiprocessing.set_start_method("fork")
+        return module
 
     def find(self, attribute: str) -> Any:
         module = self.load()
@@ -99,7 +104,7 @@ def _imports(path: str, source: bytes) -> Iterator[str]:
     yield _module(path)
     try:
         tree = ast.parse(source)
-    except (SyntaxError, ValueError):  # reported if the file is ever run
+    except SyntaxError, ValueError:  # reported if the file is ever run
         return
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

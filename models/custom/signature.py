@@ -4,7 +4,7 @@ import inspect
 import json
 from collections.abc import Callable, Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, ForwardRef
 
 from pydantic import PydanticUserError, TypeAdapter, create_model
 
@@ -21,7 +21,9 @@ def read_build(name: str, build: Function) -> tuple[Function, type[Params]]:
     try:
         signature = inspect.signature(build, eval_str=True)
     except NameError:  # an annotation that is imported for type checkers alone
-        signature = inspect.signature(build)
+        from annotationlib import Format
+
+        signature = inspect.signature(build, annotation_format=Format.FORWARDREF)
     named = {key: p for key, p in signature.parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
     given = GIVEN if named.keys() >= set(GIVEN) else tuple(key for key in [*named][:2] if _required(named[key]))
     if len(given) < 2 or GIVEN[1] == given[0] or GIVEN[0] == given[1]:
@@ -46,12 +48,12 @@ def _field(name: str, parameter: inspect.Parameter) -> tuple[Any, Any] | None:
     key, kind, default = parameter.name, parameter.annotation, parameter.default
     if key in Params.model_fields:
         raise InputError(f"model: {name} takes {key}, which is the name of a training setting; rename the parameter")
-    if kind is parameter.empty or isinstance(kind, str):
+    if kind is parameter.empty or isinstance(kind, str | ForwardRef):
         kind = Any if _required(parameter) or default is None else type(default)
     try:
         json.dumps(None if _required(parameter) else default, allow_nan=False)
         TypeAdapter(kind).json_schema()
-    except (TypeError, ValueError, PydanticUserError):
+    except TypeError, ValueError, PydanticUserError:
         if _required(parameter):
             raise InputError(f"model: {name} takes {parameter}, which a spec cannot give; add a default") from None
         return None

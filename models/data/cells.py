@@ -99,5 +99,5 @@ def texts(cells: pa.Array) -> np.ndarray:
 def _cast(cells: pa.Array) -> np.ndarray | None:
     try:
         return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+    except pa.ArrowInvalid, pa.ArrowNotImplementedError:
         return None

@@ -3,17 +3,15 @@
 import uuid
 import zlib
 from collections.abc import Callable
-from typing import TypeVar
 
 from paceline.models.errors import InputError
 from paceline.models.home import data_dir
 
-T = TypeVar("T")
 DAMAGE = (ValueError, OSError, EOFError, zlib.error)
 MAX_BYTES = 64 * 2**20  # the largest file has 10 MB
 
 
-def fetch(dataset: str, name: str, base_url: str, read: Callable[[str, bytes], T]) -> T:
+def fetch[T](dataset: str, name: str, base_url: str, read: Callable[[str, bytes], T]) -> T:
     """`read(name, content)`, which must raise if the content is wrong. Only a verified download is kept."""
     path, url = data_dir() / dataset / name, base_url + name
     if path.exists():

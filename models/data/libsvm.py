@@ -89,7 +89,7 @@ def _matrix(pairs: tuple[str, ...]) -> Any:
     try:
         # The labels stay out of it, since scikit-learn takes only numbers and would respell them.
         matrix, _ = load_svmlight_file(io.BytesIO(("0 " + "\n0 ".join(pairs)).encode()), zero_based=True)
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         return None
     return matrix if matrix.shape[1] <= limits.MAX_INDEX + 1 else None
 

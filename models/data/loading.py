@@ -64,7 +64,7 @@ def read_inputs(path: Path, schema: Schema) -> np.ndarray:
         return _conform(x, schema, files[0].where)
 
 
-def conform(values: "np.ndarray | pandas.DataFrame", schema: Schema) -> np.ndarray:
+def conform(values: np.ndarray | pandas.DataFrame, schema: Schema) -> np.ndarray:
     """[rows, *input_shape], uint8 or float32, from rows in memory or from a single one."""
     where = "the input"
     if hasattr(values, "columns") and not isinstance(values, np.ndarray):

@@ -34,7 +34,7 @@ def open_table(file: File, label: str | None = None, columns: tuple[str, ...] = 
     return delimited.table(file, {name.lower() for name in (*LABELS, *columns, tidy(label or ""))}, columns)
 
 
-def from_frame(frame: "pandas.DataFrame", where: str) -> Table:
+def from_frame(frame: pandas.DataFrame, where: str) -> Table:
     def batches(columns: list[int]) -> Iterator[Batch]:
         with reading(where, pa.ArrowException):
             arrays = [pa.array(frame.iloc[:, column]) for column in columns]

@@ -3,7 +3,6 @@
 import io
 import ipaddress
 import json
-import shutil
 import signal
 import zipfile
 from contextlib import suppress
@@ -143,7 +142,7 @@ def test_a_study_on_uploaded_data_goes_from_the_form_to_the_mlflow_ui(served, tm
 
 @cluster
 def test_a_users_own_model_trains_from_a_working_dir_and_ray_job_stop_leaves_nothing_running(served, tmp_path):
-    shutil.copy(Path(__file__).parents[2] / "examples/nets.py", tmp_path)
+    (Path(__file__).parents[2] / "examples/nets.py").copy_into(tmp_path)
     spec = ENDLESS | {"name": "own", "model": "nets.py:build", "params": {"dropout": {"low": 0, "high": 0.5}}}
     (tmp_path / "study.yaml").write_text(yaml.safe_dump(spec))
     submission = [

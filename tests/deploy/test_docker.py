@@ -34,6 +34,12 @@ def test_locks_satisfy_every_dependency_of_the_project(target):
         assert wanted.name in locked and locked[wanted.name] in wanted.specifier, f"{wanted}: run docker/lock"
 
 
+def test_images_and_the_package_have_the_projects_python():
+    version = (ROOT / ".python-version").read_text().strip()
+    assert f"\nFROM python:{version}." in (DOCKER / "Dockerfile").read_text()
+    assert PROJECT["project"]["requires-python"] == f">={version}"
+
+
 def test_build_context_holds_what_the_wheel_and_the_image_are_made_of():
     admitted = [line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")]
     copied = [text.split()[0] for target in ("cpu", "cuda") for word, text in instructions(target) if word == "COPY"]

@@ -177,3 +177,30 @@ def test_entry_points_give_build_functions_and_model_subclasses(tmp_path, monkey
     assert linear.size(linear.params(), TABLE) == 15
     assert (own.name, type(own).__name__, linear.export(tmp_path)) == ("own", "Own", "linear")
     assert registry.find("acme_nets:build").fingerprint == linear.fingerprint != ""
+
+
+def test_annotation_that_only_a_type_checker_can_resolve_is_left_alone(tmp_path):
+    (tmp_path / "net.py").write_text(
+        "from torch import nn\n"
+        "def build(input_shape: Shape, num_classes, hidden: Width = 3, rate: float = 0) -> Network:\n"
+        "    return nn.Linear(input_shape[0], num_classes)\n"
+    )
+    params = registry.find("net.py:build", tmp_path).params(hidden=5, rate=0.5)
+    assert (params.hidden, params.rate) == (5, 0.5)
+
+
+def test_users_code_can_hand_its_own_functions_to_a_process_pool(tmp_path):
+    (tmp_path / "net.py").write_text(
+        "from concurrent.futures import ProcessPoolExecutor\n"
+        "from torch import nn\n"
+        "def double(n): return 2 * n\n"
+        "def build(input_shape, num_classes):\n"
+        "    with ProcessPoolExecutor(1) as pool:\n"
+        "        return nn.Linear(pool.submit(double, 21).result(), num_classes)\n"
+    )
+    program = (
+        "from paceline.models import registry; from paceline.models.data.dataset import Schema\n"
+        "model = registry.find('net.py:build'); print(model.build(model.params(), Schema((42,), (0, 1))).in_features)"
+    )
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == "42\n", done.stderr

@@ -1,7 +1,6 @@
 """Each folder here is a home that a release wrote. It is never regenerated: every later release must open it whole."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -18,7 +17,7 @@ from paceline.search.training import Training
 
 @pytest.fixture(params=range(1, FORMAT + 1))
 def expected(request, home):
-    shutil.copytree(Path(__file__).with_name(f"format-{request.param}"), home)
+    Path(__file__).with_name(f"format-{request.param}").copy(home)
     return json.loads((home / "expected.json").read_text())
 
 

@@ -1,5 +1,3 @@
-import shutil
-
 import pytest
 
 from paceline.models.data.loading import load
@@ -19,7 +17,7 @@ def empty_database(tmp_path_factory):
 def client(home, empty_database):
     """Of the default store, with the second that its migrations take saved."""
     home.mkdir(exist_ok=True)
-    shutil.copy(empty_database, home / "mlflow.db")
+    empty_database.copy(home / "mlflow.db")
     return connect(tracking_uri())
 
 
