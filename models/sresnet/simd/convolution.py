@@ -11,15 +11,15 @@ from numba import prange
 
 from paceline.models.sresnet.simd.compiling import inlined, kernel
 from paceline.models.sresnet.simd.lanes import (
-    HALF,
     LANES,
+    REGISTER,
     full,
     load,
-    load_half,
+    load_register,
     spread,
     store,
     total,
-    zero_half,
+    zero_register,
 )
 
 BAND = 64  # pixels that a tile of the filters' gradient sums at a time
@@ -108,20 +108,20 @@ def _add_filter_gradient(part: int, parts: int, x: np.ndarray, grad_z: np.ndarra
                 c1, c2 = min(c0 + 1, channels - 1), min(c0 + 2, channels - 1)
                 for down in range(size):
                     for right in range(-reach, reach + 1):
-                        s0 = s1 = s2 = s3 = zero_half(), zero_half(), zero_half()
+                        s0 = s1 = s2 = s3 = zero_register(), zero_register(), zero_register()
                         row = first % height
                         for line in range(end - first):
                             if 0 <= row + down - reach < height:
-                                for i in range(LANES * max(0, -right), LANES * min(width, width - right), HALF):
+                                for i in range(LANES * max(0, -right), LANES * min(width, width - right), REGISTER):
                                     values = (
-                                        load_half(planes, (c0, line + down, right), i),
-                                        load_half(planes, (c1, line + down, right), i),
-                                        load_half(planes, (c2, line + down, right), i),
+                                        load_register(planes, (c0, line + down, right), i),
+                                        load_register(planes, (c1, line + down, right), i),
+                                        load_register(planes, (c2, line + down, right), i),
                                     )
-                                    s0 = _add_products(s0, values, load_half(grads, (0, line, 0), i))
-                                    s1 = _add_products(s1, values, load_half(grads, (1, line, 0), i))
-                                    s2 = _add_products(s2, values, load_half(grads, (2, line, 0), i))
-                                    s3 = _add_products(s3, values, load_half(grads, (3, line, 0), i))
+                                    s0 = _add_products(s0, values, load_register(grads, (0, line, 0), i))
+                                    s1 = _add_products(s1, values, load_register(grads, (1, line, 0), i))
+                                    s2 = _add_products(s2, values, load_register(grads, (2, line, 0), i))
+                                    s3 = _add_products(s3, values, load_register(grads, (3, line, 0), i))
                             row = row + 1 if row + 1 < height else 0
                         tile = _totals(s0) + _totals(s1) + _totals(s2) + _totals(s3)
                         for m in range(TILE_MAPS):

@@ -7,12 +7,12 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES = 16
-HALF = LANES // 2  # one AVX2 register
+REGISTER = 16 if binding.get_host_cpu_features().get("avx512f") else 8  # lanes in one of the processor's registers
 
 _FLOAT, _INT, _INDEX = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 
@@ -73,12 +73,12 @@ def load(typing: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
-def load_half(typing: Any, array: Any, index: Any, first_lane: Any) -> Any:
+def load_register(typing: Any, array: Any, index: Any, first_lane: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address = _element(context, builder, signature, arguments, LANES)
-        return _read(builder, builder.gep(address, [arguments[2]]), HALF)
+        return _read(builder, builder.gep(address, [arguments[2]]), REGISTER)
 
-    return Vector(HALF)(array, index, types.int64), build
+    return Vector(REGISTER)(array, index, types.int64), build
 
 
 @intrinsic
@@ -106,8 +106,8 @@ def full(typing: Any, value: Any) -> Any:
 
 
 @intrinsic
-def zero_half(typing: Any) -> Any:
-    return Vector(HALF)(), lambda *call: ir.VectorType(_FLOAT, HALF)(None)
+def zero_register(typing: Any) -> Any:
+    return Vector(REGISTER)(), lambda *call: ir.VectorType(_FLOAT, REGISTER)(None)
 
 
 @intrinsic
