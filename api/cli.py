@@ -9,10 +9,15 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from paceline.models.errors import InputError
+
+if TYPE_CHECKING:
+    from paceline.search.spec import StudySpec
 
 FAILED, BAD_INPUT, STOPPED = 1, 2, 130
 
@@ -24,6 +29,8 @@ def _run(args: argparse.Namespace) -> int:
     from paceline.search.specfile import read_spec
 
     spec, folder = read_spec(args.study, args.set)
+    if args.dry_run:
+        return _dry_run(spec, folder, args.json)
     if spec.model in BUILT_IN:  # a user's code may hold files that only the last collection flushes
         atexit.register(gc.freeze)  # saves half a second
     # Standard output is for the result alone, whatever Ray or a user's model prints.
@@ -35,6 +42,31 @@ def _run(args: argparse.Namespace) -> int:
     if summary["state"] == "failed" and args.json:
         print(f"paceline: {summary['reason']}", file=sys.stderr)
     return FAILED if summary["state"] == "failed" else 0
+
+
+def _dry_run(spec: StudySpec, folder: Path, as_json: bool) -> int:
+    from paceline.api import report
+    from paceline.search.dry_run import dry_run
+    from paceline.search.messages import StudyFailed
+
+    try:
+        with redirect_stdout(sys.stderr):
+            forecast = dry_run(spec, folder)
+    except StudyFailed as error:
+        print(f"paceline: {spec.name} could not run: {error}", file=sys.stderr)
+        return FAILED
+    print(json.dumps(asdict(forecast)) if as_json else report.forecast(forecast))
+    return 0
+
+
+def _doctor(args: argparse.Namespace) -> int:
+    from paceline.api import report
+    from paceline.search.doctor import diagnose
+
+    with redirect_stdout(sys.stderr):
+        diagnosis = diagnose()
+    print(json.dumps(asdict(diagnosis)) if args.json else report.diagnosis(diagnosis))
+    return 0 if diagnosis.ok else FAILED
 
 
 def _list(args: argparse.Namespace) -> int:
@@ -96,7 +128,7 @@ def _predict(args: argparse.Namespace) -> int:
 def _reproduce(args: argparse.Namespace) -> int:
     from paceline.search.reproduce import reproduce
 
-    print(reproduce(args.paper, args.seeds, args.epochs).render())
+    print(reproduce(args.paper, args.seeds, args.epochs, args.only).render())
     return 0
 
 
@@ -125,11 +157,13 @@ def _parser() -> argparse.ArgumentParser:
     run = command("run", _run, "Run a study. The same name resumes it, and a larger budget extends it")
     run.add_argument("study", metavar="STUDY", help="digits, usps, mnist, mnist-dbn, or a YAML or JSON file")
     run.add_argument("--set", action="append", default=[], metavar="a.b=VALUE", help="change a part of the spec")
+    run.add_argument("--dry-run", action="store_true", help="only check the study, and estimate its time")
+    doctor = command("doctor", _doctor, "Check which devices and engines work here, and how fast they are")
     listing = command("list", _list, "List the stored studies")
     show = command("show", _show, "Show a study's result")
     rerun = command("rerun", _rerun, "Train one trial again from its recorded settings and seed")
     predict = command("predict", _predict, "Print the winner's labels for a file, one per line")
-    for subparser in (run, listing, show):
+    for subparser in (run, doctor, listing, show):
         subparser.add_argument("--json", action="store_true", help="print only JSON on standard output")
     for subparser in (show, rerun, predict):
         subparser.add_argument("name", metavar="NAME")
@@ -140,6 +174,7 @@ def _parser() -> argparse.ArgumentParser:
     reproduce.add_argument("paper", choices=["usps", "mnist", "mnist-dbn"])
     reproduce.add_argument("--seeds", type=_positive, help="default: 8 on a GPU, 1 on a CPU")
     reproduce.add_argument("--epochs", type=_positive, help="shorten the schedule")
+    reproduce.add_argument("--only", nargs="+", default=[], metavar="NETWORK", help="such as maxout, or refit")
 
     serve = command("serve", _serve, "Serve the API and its page, with a local Ray and MLflow unless others are set")
     serve.add_argument("--host", default="127.0.0.1")

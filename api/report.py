@@ -6,13 +6,17 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from paceline.search.studies import Studies
 from paceline.search.summary import summarise
+
+if TYPE_CHECKING:
+    from paceline.search.doctor import Diagnosis
+    from paceline.search.dry_run import Forecast
 
 Summary = dict[str, Any]
 LOG_SECONDS = 5.0  # between progress lines, where they cannot overwrite each other
@@ -44,7 +48,7 @@ def _counts(summary: Summary) -> str:
 def _table(rows: Sequence[Sequence[Any]], right: bool = False) -> list[str]:
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
     align = str.rjust if right else str.ljust
-    return ["  ".join(map(align, map(str, row), widths)).rstrip() for row in rows]
+    return ["  ".join(align(str(cell), size) for cell, size in zip(row, widths, strict=True)).rstrip() for row in rows]
 
 
 def _scores(summary: Summary, trial: dict[str, Any]) -> str:
@@ -112,6 +116,39 @@ def overview(summaries: list[Summary]) -> str:
         test = figure("test_error", (best.get("test_error") or {}).get("mean"), task)
         rows.append((summary["name"], summary["state"], str(sum(summary["counts"].values())), score, test))
     return "\n".join(_table(rows))
+
+
+def forecast(found: Forecast) -> str:
+    from paceline.search.estimate import in_words
+
+    workers = f"{found.workers} {found.device.upper()} worker{'s' * (found.workers > 1)}"
+    rows = [
+        ("Study", f"{found.name} is valid, and nothing was stored"),
+        ("Trains on", f"{workers}, {found.engine} engine"),
+    ]
+    rows.append(
+        ("Time", f"{'about' if found.bounded else 'until its target is met, at most'} {in_words(found.seconds)}")
+    )
+    rows.append(("  Search", in_words(found.search_seconds)))
+    if found.confirmation_seconds:
+        rows.append(("  Confirmation", f"{in_words(found.confirmation_seconds)}, with the refit"))
+    return "\n".join(_table([*rows, *(("Note", note) for note in found.notes)]))
+
+
+def diagnosis(found: Diagnosis) -> str:
+    lines = []
+    for device in found.devices:
+        title = " ".join(filter(None, [device.device.upper(), device.node and f"of {device.node}"]))
+        lines.append(f"{title}: {device.problem or device.name}")
+        rates = [
+            (row.model, row.engine, f"K = {row.slots}", f"{row.rate:,.1f} member-steps/s")
+            for row in device.engines
+            if row.rate
+        ]
+        lines += [f"  {line}" for line in _table(rates)]
+        lines += [f"  {row.model}: {row.problem}" for row in device.engines if row.problem]
+        lines.append("")
+    return "\n".join([*lines, *found.problems, "A study can run here." if found.ok else "No study can run here."])
 
 
 def _progress_line(summary: Summary) -> str:

@@ -1,6 +1,5 @@
 """K members trained in lock-step, an epoch at a time. Between epochs any slot can be emptied or refilled."""
 
-import gc
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,7 +10,8 @@ import torch
 from torch import Tensor
 
 from paceline.models import augment, masks
-from paceline.models.engine import Batch, State
+from paceline.models.engine import Batch, Engine, State
+from paceline.models.graphs import Graph
 from paceline.models.model import Model
 from paceline.models.params import Params
 from paceline.models.schedule import learning_rates
@@ -33,11 +33,17 @@ def diverged(metrics: Metrics) -> bool:
 
 
 class Cohort:
-    """`like` gives the shape and the number of rows, which all members must share."""
+    """`like` gives the shape and the number of rows, which all members must share.
 
-    def __init__(self, model: Model[Any], like: Member, data: DeviceData, slots: int) -> None:
+    By default it runs on the model's fastest engine, unchecked. A `Selector` makes cohorts whose engine is checked.
+    """
+
+    def __init__(
+        self, model: Model[Any], like: Member, data: DeviceData, slots: int, engine: Engine | None = None
+    ) -> None:
         self.model, self.data, self.slots = model, data, slots
-        self.engine = model.engine(like.params, data.schema, slots, data.device)
+        self.engine = engine or model.engine(like.params, data.schema, slots, data.device)
+        self.graphed = self.engine.capturable and data.device.type == "cuda"
         self.members: dict[int, Member] = {}
         self.epochs: dict[int, int] = {}  # completed, by slot
 
@@ -58,8 +64,7 @@ class Cohort:
         self._target_shift, self._target_scale = zeros(2, slots, 1, data.schema.targets) + 1
         self._train = zeros(slots, len(subset.train), dtype=torch.int64)
         self._validation = zeros(slots, len(subset.validation), dtype=torch.int64)
-        self._graph: torch.cuda.CUDAGraph | None = None
-        self._graph_augments = False
+        self._graph, self._augmenting = Graph(), False
 
     def subset(self, slot: int) -> Subset:
         return self.data.subset(self.members[slot].rows)
@@ -87,28 +92,31 @@ class Cohort:
         """Trains every member for one epoch, and returns the metrics of the weights that it ends with, by slot."""
         if not self.members:
             return {}
-        self._plan_epoch()
-        augmenting = any(member.params.augment for member in self.members.values())
-        # A graph holds a whole step's memory, so there is only one. If it warps, it also serves members that do not.
-        if augmenting and not self._graph_augments:
-            self._graph = None
-        for _ in range(self.steps):
-            if self._graph is not None:
-                self._graph.replay()
-            elif self.engine.capturable and self.data.device.type == "cuda":
-                self._graph, self._graph_augments = run_and_capture(lambda: self._step(augmenting)), augmenting
-            else:
-                self._step(augmenting)
+        losses = self.train_steps(self.steps).tolist()
         for slot in self.members:
             self.epochs[slot] += 1
-        return self._score()
+        return self._score(losses)
+
+    def train_steps(self, count: int) -> Tensor:
+        """Takes the first steps of each member's next epoch, and returns their mean losses [K]."""
+        self.plan_epoch()
+        for _ in range(count):
+            self.take_step()
+        return self._loss / count
+
+    def take_step(self) -> None:
+        """The next step of the plan."""
+        if self.graphed:
+            self._graph.run(self._step)
+        else:
+            self._step()
 
     def evaluate(self, call: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
         """The engine's `predict` or `features` on each slot's rows [K, N], in chunks."""
         chunks = rows.split(EVALUATION_ROWS[self.data.device.type], 1)
         return torch.cat([call(self._inputs(chunk)) for chunk in chunks], 1)
 
-    def _plan_epoch(self) -> None:
+    def plan_epoch(self) -> None:
         """Lays out every step's rows, rates and keys on the host, so that each reaches the device in one copy."""
         steps, slots, batch_size = self._order.shape
         shuffles, rates = np.zeros((slots, steps * batch_size), np.int64), np.zeros((steps, slots), np.float32)
@@ -125,24 +133,27 @@ class Cohort:
         self._keys.copy_(masks.derive(torch.from_numpy(seeds), torch.from_numpy(taken)))
         self._cursor.zero_()
         self._loss.zero_()
+        augmenting = any(member.params.augment for member in self.members.values())
+        # A graph holds a whole step's memory, so there is only one. If it warps, it also serves members that do not.
+        if augmenting > self._augmenting or not self.graphed:
+            self._graph, self._augmenting = Graph(), augmenting
 
     def _inputs(self, rows: Tensor) -> Tensor:
         x = self.data.x.index_select(0, rows.flatten()).unflatten(0, rows.shape)
         return x.float().sub_(self._shift).div_(self._scale)
 
-    def _step(self, augmenting: bool) -> None:
+    def _step(self) -> None:
         plans = self._order, self._rates, self._taken, self._keys
         rows, eta, taken, key = (plan.index_select(0, self._cursor)[0] for plan in plans)
         x, y = self._inputs(rows), self.data.y[rows]
-        if augmenting:
+        if self._augmenting:
             x = augment.warp(x, self._strength, key)
         if self.data.schema.regression:
             y = (y - self._target_shift) / self._target_scale
         self._loss += self.engine.step(Batch(x, y, eta, taken, key))
         self._cursor += 1
 
-    def _score(self) -> dict[int, Metrics]:
-        losses = (self._loss / self.steps).tolist()
+    def _score(self, losses: list[float]) -> dict[int, Metrics]:
         metrics = {slot: {"train_loss": losses[slot]} for slot in self.members}
         if self._validation.shape[1] == 0:
             return metrics
@@ -159,17 +170,3 @@ class Cohort:
             if not diverged(metrics[slot]):  # a user's metric need not cope with NaN
                 metrics[slot] |= self.model.score(outputs, targets)
         return metrics
-
-
-def run_and_capture(step: Callable[[], None]) -> torch.cuda.CUDAGraph:
-    """Takes one real step, which compiles the kernels and warms up the libraries, then records the next."""
-    gc.collect()  # an old graph that was collected during the capture would void it
-    torch.cuda.empty_cache()  # the new stream cannot reuse what other streams, or a dropped graph, have freed
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-    torch.cuda.current_stream().wait_stream(stream)
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):  # other threads may use CUDA
-        step()
-    return graph

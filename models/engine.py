@@ -1,6 +1,7 @@
 """The boundary between a cohort and whatever computes its steps."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,10 +28,15 @@ class Engine(ABC):
     """K members of one shape. No member's result may depend on another's, even on one that holds NaN."""
 
     name: str
-    note: str | None = None  # why a faster engine could not be used
+    rounding = 1e-5  # the relative error that its arithmetic gives a layer's output
     # Whether `step` may be recorded once as a CUDA graph: it never waits for the device, and `load` and `clear`
     # change its tensors in place.
     capturable = False
+
+    @property
+    def label(self) -> str:
+        """Tells apart the variants of one engine."""
+        return self.name
 
     @abstractmethod
     def load(self, slot: int, params: Any, state: State) -> None:
@@ -55,3 +61,15 @@ class Engine(ABC):
     def features(self, x: Tensor) -> Tensor:
         """What the plain module's `features` gives, [K, N, features]. Only models with SVM heads need it."""
         raise NotImplementedError(f"the {self.name} engine has no features for a head")
+
+
+@dataclass(frozen=True)
+class Option:
+    """One way to train a network on a device."""
+
+    build: Callable[[int], Engine]  # given the number of slots
+    slots: Callable[[], int] = lambda: 1  # the fewest that keep the device busy
+
+
+class Unavailable(Exception):
+    """An engine does not cover this network, or cannot run on this machine. The message says why, and what to do."""

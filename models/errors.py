@@ -1,5 +1,6 @@
-"""The error for input that the user can correct."""
+"""The error for input that the user can correct, and the wording of errors."""
 
+import textwrap
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -13,3 +14,7 @@ def nearest(name: str, known: Iterable[str]) -> str:
     names = sorted(known)
     close = get_close_matches(name.lower(), names, n=1)
     return f"did you mean {close[0]}?" if close else f"expected one of {', '.join(names)}"
+
+
+def one_line(error: BaseException) -> str:
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 240, placeholder=" ...")

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from paceline.models import svm
 from paceline.models.cohort import Cohort
+from paceline.models.device import out_of_memory
 from paceline.models.engine import OPTIMIZER, State
 from paceline.models.model import Model
 
@@ -67,7 +68,19 @@ def _fit(cohort: Cohort, slots: list[int], names: tuple[str, ...]) -> dict[str, 
     if not kinds:
         return {}
     rows = torch.stack([cohort.subset(slot).train for slot in slots])
-    features, labels = _evaluate(cohort, cohort.engine.features, slots, rows), cohort.data.y[rows]
+    try:
+        return _fit_on(cohort.data.device, cohort, slots, rows, kinds)
+    except Exception as error:
+        if not out_of_memory(error) or cohort.data.device.type == "cpu":
+            raise
+    fitted = _fit_on(torch.device("cpu"), cohort, slots, rows, kinds)  # slower, but the training is not lost
+    return {name: weights.to(cohort.data.device) for name, weights in fitted.items()}
+
+
+def _fit_on(
+    device: torch.device, cohort: Cohort, slots: list[int], rows: Tensor, kinds: dict[str, dict[str, float]]
+) -> dict[str, Tensor]:
+    features, labels = _evaluate(cohort, cohort.engine.features, slots, rows, device), cohort.data.y[rows].to(device)
     fitted: dict[str, Tensor] = {}
     for kind, costs in kinds.items():
         standardise = {"svm": False, "standardised_svm": True}[kind]
@@ -76,7 +89,9 @@ def _fit(cohort: Cohort, slots: list[int], names: tuple[str, ...]) -> dict[str, 
     return fitted
 
 
-def _evaluate(cohort: Cohort, call: Callable[[Tensor], Tensor], slots: list[int], rows: Tensor) -> Tensor:
+def _evaluate(
+    cohort: Cohort, call: Callable[[Tensor], Tensor], slots: list[int], rows: Tensor, device: torch.device | None = None
+) -> Tensor:
     """`call` on rows [len(slots), N], filled in piece by piece: MNIST's features are too large to hold twice."""
     padded = rows.new_zeros(cohort.slots, rows.shape[1])
     padded[slots] = rows
@@ -84,6 +99,6 @@ def _evaluate(cohort: Cohort, call: Callable[[Tensor], Tensor], slots: list[int]
     for first in range(0, rows.shape[1], 2048):
         part = cohort.evaluate(call, padded[:, first : first + 2048])[slots]
         if first == 0:
-            out = part.new_empty(*rows.shape, *part.shape[2:], dtype=torch.float32)
+            out = part.new_empty(*rows.shape, *part.shape[2:], dtype=torch.float32, device=device or part.device)
         out[:, first : first + 2048] = part
     return out

@@ -3,12 +3,10 @@
 Specs are checked without torch, so a subclass imports it inside the methods that need it.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Literal
 
 from paceline.models.data.dataset import Schema
 from paceline.models.errors import InputError
@@ -18,16 +16,16 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor, nn
 
-    from paceline.models.engine import Engine, State
+    from paceline.models.engine import Engine, Option, State
+    from paceline.models.reference import ReferenceEngine
     from paceline.models.subsets import Subset
 
-P = TypeVar("P", bound=Params)
 
 METRICS = ("train_loss", "val_loss", "val_error", "parameters")
 MAX_PARAMETERS = 200_000_000  # of one network
 
 
-class Model(ABC, Generic[P]):
+class Model[P: Params](ABC):
     name: str  # as a spec names it
     params: type[P]
     scaling: Literal["standard", "unit"] = "standard"  # inputs get mean 0 and sd 1, or the range 0 to 1
@@ -56,17 +54,34 @@ class Model(ABC, Generic[P]):
         return 8 if device.type == "cuda" else 1
 
     def engine(self, params: P, schema: Schema, slots: int, device: torch.device) -> Engine:
+        """The fastest engine. If it raises, or fails its check against the plain module, the `fallbacks` follow."""
+        return self.plain_engine()(self, params, schema, slots, device)
+
+    def fallbacks(self, params: P, schema: Schema, device: torch.device) -> list[Option]:
+        """What is slower than `engine`, but faster than the plain module."""
+        return []
+
+    def plain_engine(self) -> type[ReferenceEngine]:
+        """What trains the plain module itself, in eager PyTorch."""
         from paceline.models.reference import ReferenceEngine
 
-        return ReferenceEngine(self, params, schema, slots, device)
+        return ReferenceEngine
 
     def initial(self, params: P, seed: int, subset: Subset) -> State:
         """The plain module's state before training."""
+        return self.random_state(params, seed, subset.schema)
+
+    def random_state(self, params: P, seed: int, schema: Schema) -> State:
+        """The state of a newly built module, which has seen no data."""
         import torch
 
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            return dict(self.build(params, subset.schema).state_dict())
+            return dict(self.build(params, schema).state_dict())
+
+    def pretraining(self, params: P, schema: Schema, rows: int) -> float:
+        """About how many epochs' time `initial` takes on that many rows, once for all trials."""
+        return 0
 
     def forward(self, module: nn.Module, x: Tensor, key: Tensor) -> Tensor:
         """A training pass whose randomness derives from `key` alone (see `masks`)."""
@@ -79,6 +94,10 @@ class Model(ABC, Generic[P]):
         if targets.is_floating_point():
             return functional.mse_loss(outputs, targets)
         return functional.cross_entropy(outputs, targets)
+
+    def training_loss(self, module: nn.Module, outputs: Tensor, targets: Tensor) -> Tensor:
+        """What training minimises, where that is not the loss that trials are compared by."""
+        return self.loss(outputs, targets)
 
     def score(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
         """Validation metrics besides the loss. Regression outputs and targets are in the user's units."""

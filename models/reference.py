@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline.models.data.dataset import Schema
+from paceline.models.device import move
 from paceline.models.engine import OPTIMIZER, Batch, Engine, State
 from paceline.models.model import Model
 from paceline.models.params import Params
@@ -25,29 +26,27 @@ def snapshot(tensors: Mapping[str, Tensor]) -> State:
 class ReferenceEngine(Engine):
     name = "reference"
 
-    def __init__(
-        self,
-        model: Model[Any],
-        params: Params,
-        schema: Schema,
-        slots: int,
-        device: torch.device,
-        note: str | None = None,
-    ) -> None:
-        self.note = note
+    def __init__(self, model: Model[Any], params: Params, schema: Schema, slots: int, device: torch.device) -> None:
         self._model, self._schema, self._slots, self._device = model, schema, slots, device
-        self._stack = Stack(trainable(model.build(params, schema)), params.optimizer, slots, device)
+        # Where this is the last resort, and what the other engines are checked against, it uses no kernel of ours.
+        self._stack = Stack(trainable(model.build(params, schema)), params.optimizer, slots, device, self.capturable)
         self._modules: dict[int, nn.Module] = {}
 
     def load(self, slot: int, params: Params, state: State) -> None:
+        self._stack.load(slot, params, state)
+        self._modules[slot] = self._bind(slot, self._restore(params, state))
+
+    def _restore(self, params: Params, state: State) -> nn.Module:
         module = self._model.build(params, self._schema)
         module.load_state_dict({name: tensor for name, tensor in state.items() if not name.startswith(OPTIMIZER)})
-        module.to(self._device)
-        self._stack.load(slot, params, state)
+        return module
+
+    def _bind(self, slot: int, module: nn.Module) -> nn.Module:
+        """The module on the device, with the slot's row of the stack for its weights and gradients."""
         values, grads = self._stack.views(self._stack.values[slot]), self._stack.views(self._stack.grads[slot])
-        for name, weight in trainable(module).items():
+        for name, weight in trainable(move(module, self._device)).items():
             weight.data, weight.grad = values[name], grads[name]
-        self._modules[slot] = module.train()
+        return module.train()
 
     def clear(self, slot: int) -> None:
         del self._modules[slot]
@@ -65,7 +64,7 @@ class ReferenceEngine(Engine):
 
     def _differentiate(self, module: nn.Module, x: Tensor, y: Tensor, key: Tensor) -> Tensor:
         """Leaves one member's gradients in its weights, and returns its loss."""
-        loss = self._model.loss(self._model.forward(module, x, key), y)
+        loss = self._model.training_loss(module, self._model.forward(module, x, key), y)
         loss.backward()
         return loss.detach()
 

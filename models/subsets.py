@@ -29,7 +29,7 @@ class Scaling:
     scale: Tensor
 
     @classmethod
-    def fit(cls, values: Tensor, rows: Tensor, kind: str) -> "Scaling":
+    def fit(cls, values: Tensor, rows: Tensor, kind: str) -> Scaling:
         """From those rows alone. It reads them in chunks, so that the data is never held twice."""
         axes = [0, *range(2, values.dim())]
         count, lows, highs = 0, [], []
@@ -67,7 +67,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class Subset:
-    data: "DeviceData"
+    data: DeviceData
     rows: Rows
     train: Tensor  # row numbers
     validation: Tensor  # empty in a refit
@@ -91,6 +91,9 @@ class DeviceData:
         self._dataset, self._scaling, self._shelf = dataset, scaling, shelf
         self._subsets: dict[Rows, Subset] = {}
         self._shared: dict[str, State] = {}
+
+    def on(self, device: torch.device) -> DeviceData:
+        return DeviceData(self._dataset, self._scaling, device, self._shelf)
 
     def subset(self, rows: Rows) -> Subset:
         if rows not in self._subsets:

@@ -7,7 +7,6 @@ import secrets
 import site
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from importlib.metadata import version
 from pathlib import Path
 from unittest.mock import Mock, patch
 
@@ -23,9 +22,7 @@ def private_environment(folder: Path) -> dict[str, str]:
     # Without this file in its HOME, a head asks three clouds' metadata addresses where it runs.
     if not (folder / "ray_bootstrap_config.yaml").exists():
         (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
-    # Ray would offer a GPU that this build of torch cannot use.
-    gpus = {"CUDA_VISIBLE_DEVICES": ""} if version("torch").endswith("+cpu") else {}
-    return gpus | {
+    return {
         "HOME": str(folder),
         USER_HOME: str(Path.home()),
         "PACELINE_HOME": str(home()),

@@ -22,7 +22,7 @@ class Coordinator:
     def __init__(
         self, study: Study, space: Space, sampler: BaseSampler | None = None, pruner: BasePruner | None = None
     ) -> None:
-        self._study, self._space = study, space
+        self._study, self.space = study, space
         self.search = Search(study, space, sampler, pruner)
         self.stage: Search | Members = self.search
         self._leaders: list[Trial] = []
@@ -81,7 +81,7 @@ class Coordinator:
     def advance(self) -> None:
         """Moves on past every stage that is done."""
         while self.stage.done and not self.done:
-            study, space = self._study, self._space
+            study, space = self._study, self.space
             if isinstance(self.stage, Search):
                 self.save()
                 self._leaders = confirmation.leaders(study, space)
@@ -95,11 +95,11 @@ class Coordinator:
                 self.done = True
 
     def epochs_left(self, rate: float) -> float:
-        confirm = self._space.spec.confirm
+        confirm = self.space.spec.confirm
         later = (
             confirm.seeds * {"search": confirm.top + 1, "confirm": 1, "refit": 0}[self.stage.phase] if confirm else 0
         )
-        return self.stage.epochs_left(rate) + later * self._space.epochs
+        return self.stage.epochs_left(rate) + later * self.space.epochs
 
     def _take(self, report: Report, held: set[str]) -> bool:
         key, epochs = report.key, report.start + len(report.curve)

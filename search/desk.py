@@ -3,24 +3,32 @@
 import logging
 import time
 from collections import Counter
+from collections.abc import Callable
 
 from paceline.search.coordinator import Coordinator
-from paceline.search.messages import Lost, Reply, Request, StudyFailed
-from paceline.search.placement import Placement
+from paceline.search.estimate import Pace, estimate, warning
+from paceline.search.messages import Lost, Reply, Request, StudyFailed, Unusable
+from paceline.search.placement import Placement, asked_device
 from paceline.search.status import StudyState
 from paceline.search.storage import redact
 
 STILLBIRTHS = 6  # workers in a row that may die in one seat before their first request
 ARRIVAL_SECONDS = 10.0  # after the first worker, work is kept back this long for those still starting
 
-Event = Request | Lost | Placement | Exception
+Event = Request | Unusable | Lost | Placement | Exception
 
 log = logging.getLogger("paceline")
 
 
 class Desk:
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator = coordinator
+    """`leave_gpus` is called once no GPU is left that the study can use, unless it has asked for GPUs."""
+
+    def __init__(self, coordinator: Coordinator, leave_gpus: Callable[[], None] = lambda: None) -> None:
+        self._coordinator, self._leave_gpus = coordinator, leave_gpus
+        self._placement: Placement | None = None
+        self._unusable: set[str] = set()  # seats
+        self._leaving = False  # the workers on GPUs are being dismissed
+        self._timed = False
         self._waiting = "starting"
         self._first_worker: float | None = None  # when it came
         self._stillbirths: Counter[str] = Counter()  # by seat
@@ -43,6 +51,11 @@ class Desk:
                     raise event
                 case Placement():
                     self._waiting, coordinator.expected_workers = f"waiting for {event.describe()}", event.present
+                    self._placement, self._leaving = event, False
+                case _ if self._leaving:
+                    pass
+                case Unusable():
+                    self._retire(event)
                 case Request() if event.worker not in self._dead:  # news of a death can overtake its last request
                     replies[event.worker] = self._exchange(event)
                 case Lost():
@@ -61,7 +74,36 @@ class Desk:
         self._first_worker = self._first_worker or time.monotonic()
         if request.epochs:
             del self._stillbirths[seat]
+        if request.pace and not self._timed:
+            self._timed = True
+            self._warn_if_long(request.pace)
         return self._coordinator.exchange(request)
+
+    def _warn_if_long(self, epoch_seconds: float) -> None:
+        assert self._placement
+        search, space = self._coordinator.search, self._coordinator.space
+        estimated = estimate(space, Pace(epoch_seconds), self._placement.present, search.ended, search.seconds)
+        if text := warning(space, self._placement, estimated):
+            self._note(text)
+
+    def _retire(self, event: Unusable) -> None:
+        assert self._placement
+        self._coordinator.release(event.worker)
+        self._unusable.add(event.worker.partition("/")[0])
+        if self._coordinator.held or len(self._unusable) < self._placement.present:
+            self._note(f"a GPU is left out, because {event.reason}")
+        elif asked_device(self._coordinator.space.spec) == "gpu":
+            raise StudyFailed(f"{event.reason}. With `device: auto` the study would train on the CPU")
+        else:
+            self._coordinator.notes.clear()
+            self._note(f"training on the CPU, because {event.reason}")
+            self._leaving = True
+            self._leave_gpus()
+
+    def _note(self, text: str) -> None:
+        if text not in self._coordinator.notes:
+            log.warning("Note: %s.", text)
+            self._coordinator.notes.add(text)
 
     def _lose(self, event: Lost) -> None:
         log.warning("A worker died, and is being replaced: %s", redact(event.cause))

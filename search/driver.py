@@ -102,7 +102,7 @@ class Driver:
     def _train(self, coordinator: Coordinator, progress: Progress) -> None:
         module = self._in_background(lambda: import_module("paceline.search.fleet"))
         fleet = self._fleet = module.Fleet(self._problem, self._study.store)
-        desk, warmed = Desk(coordinator), False
+        desk, warmed = Desk(coordinator, fleet.leave_gpus), False
         while not coordinator.done:
             events = fleet.events(TICK)
             self._check()

@@ -65,6 +65,7 @@ class Fleet:
         self._problem, self._store = problem, store
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._closing = threading.Event()
+        self._dismissing = threading.Event()  # the present workers
         self._relay: Any = None
         self._thread = threading.Thread(target=self._run, daemon=True, name="fleet")
         self._thread.start()
@@ -82,6 +83,11 @@ class Fleet:
 
     def close(self) -> None:
         self._closing.set()
+        self._dismissing.set()
+
+    def leave_gpus(self) -> None:
+        """Dismisses the workers, and starts others on CPUs."""
+        self._dismissing.set()
 
     def wait(self, timeout: float) -> None:
         self._thread.join(timeout)
@@ -91,8 +97,10 @@ class Fleet:
         events, ray_constants.AUTOSCALER_EVENTS = ray_constants.AUTOSCALER_EVENTS, 0
         try:
             with cluster.connect() as private:
-                if placement := await_node(self._problem.space.spec, private, self._closing, self._events.put):
+                spec, cpu_only = self._problem.space.spec, False
+                while placement := await_node(spec, private, self._closing, self._events.put, cpu_only):
                     self._tune(placement)
+                    self._dismissing, cpu_only = threading.Event(), True
         except Exception as error:
             self._events.put(error)
         finally:
@@ -134,27 +142,27 @@ class Fleet:
                     run_config=tune.RunConfig(
                         storage_path=folder,
                         verbose=0,
-                        stop=_DismissingStopper(self._closing, self._relay),
+                        stop=_DismissingStopper(self._dismissing, self._relay),
                         failure_config=tune.FailureConfig(max_failures=-1),
                         checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                     ),
                 ).fit()
-            if not self._closing.is_set():
+            if not self._dismissing.is_set():
                 raise StudyFailed("Ray Tune ended before the study did")
         except Exception as error:
             self._events.put(error)
         # Ray ends the whole process if any thread calls it after it has shut down.
-        self._closing.wait()
+        self._dismissing.wait()
         ray.kill(self._relay)
         pump.join()
 
     def _pump(self, supplies: list[Any]) -> None:
-        while not self._closing.is_set():
+        while not self._dismissing.is_set():
             try:
                 if (requests := ray.get(self._relay.take.remote())) is None:
                     ray.get(self._relay.supply.remote(supplies))
             except RayActorError:  # it restarts, and so do the workers that were calling it
-                self._closing.wait(0.2)
+                self._dismissing.wait(0.2)
                 continue
             except RayError as error:
                 self._events.put(error)
@@ -171,16 +179,16 @@ class _Unsaved:
 
 
 class _DismissingStopper(_Unsaved, tune.Stopper):
-    def __init__(self, closing: threading.Event, relay: Any) -> None:
-        self._closing, self._relay = closing, relay
+    def __init__(self, dismissing: threading.Event, relay: Any) -> None:
+        self._dismissing, self._relay = dismissing, relay
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         return False
 
     def stop_all(self) -> bool:
-        if closing := self._closing.is_set():
+        if dismissing := self._dismissing.is_set():
             self._relay.dismiss.remote()
-        return closing
+        return dismissing
 
 
 class _ReportingScheduler(_Unsaved, FIFOScheduler):

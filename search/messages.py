@@ -39,6 +39,7 @@ class Request:
     epochs: int = 0  # trained since its last request
     engines: frozenset[str] = frozenset()
     notes: frozenset[str] = frozenset()
+    pace: float | None = None  # on a CPU, about how many seconds a network's epoch takes
     fatal: str | None = None
 
 
@@ -55,3 +56,11 @@ class Lost:
 
     seat: str
     cause: str
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """The worker cannot train on its GPU, and takes no more work. It gets no reply."""
+
+    worker: str
+    reason: str

@@ -22,7 +22,11 @@ NODE_SECONDS = 60.0  # how long to wait where nothing suggests that a fitting no
 
 
 def await_node(
-    spec: StudySpec, fixed: bool, closing: threading.Event, announce: Callable[[Placement], None]
+    spec: StudySpec,
+    fixed: bool,
+    closing: threading.Event,
+    announce: Callable[[Placement], None],
+    cpu_only: bool = False,
 ) -> Placement | None:
     """None if the study ends first. `announce` hears of each placement that is waited for, and of the final one."""
     gpus_may_come = autoscaled = not fixed and is_autoscaler_v2(fetch_from_server=True)
@@ -31,7 +35,7 @@ def await_node(
         while not closing.is_set():
             refused = autoscaled and demand.is_refused()  # first, or a node that has just arrived would be missed
             nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-            placement = place(spec, nodes, gpus_may_come, fixed)
+            placement = place(spec, nodes, gpus_may_come, fixed, cpu_only)
             if placement.present:
                 announce(placement)
                 return placement

@@ -41,10 +41,16 @@ def cluster_device() -> str:
     return device
 
 
-def place(spec: StudySpec, nodes: Sequence[Node], gpus_may_come: bool, fixed: bool) -> Placement:
+def asked_device(spec: StudySpec) -> str:
+    return spec.resources.device if spec.resources.device != "auto" else cluster_device()
+
+
+def place(
+    spec: StudySpec, nodes: Sequence[Node], gpus_may_come: bool, fixed: bool, cpu_only: bool = False
+) -> Placement:
     """`gpus_may_come` from an autoscaler that has not refused them. A `fixed` cluster never grows."""
     asked = spec.resources
-    device = asked.device if asked.device != "auto" else cluster_device()
+    device = "cpu" if cpu_only else asked_device(spec)
     gpu = device == "gpu" or (device == "auto" and (gpus_may_come or any(node.get("GPU") for node in nodes)))
     trials = max(spec.budget.trials or MAX_TRIALS, spec.confirm.top * spec.confirm.seeds if spec.confirm else 1)
     useful = asked.workers or (math.ceil(trials / TRIALS_PER_GPU) if gpu else trials)

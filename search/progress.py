@@ -43,5 +43,7 @@ class Progress:
             "running": coordinator.stage.running(),
         }
         if coordinator.engines:
-            figures |= {"engine": ", ".join(sorted(coordinator.engines)), "notes": sorted(coordinator.notes)}
+            figures["engine"] = ", ".join(sorted(coordinator.engines))
+        if coordinator.engines or coordinator.notes:
+            figures["notes"] = sorted(coordinator.notes)
         return figures

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from paceline.search.messages import Reply, Request
+from paceline.search.messages import Reply, Request, Unusable
 
 
 class Relay:
@@ -12,7 +12,7 @@ class Relay:
     def __init__(self) -> None:
         self._supplies: list[Any] = []
         self._supplied = asyncio.Event()
-        self._inbox: asyncio.Queue[Request] = asyncio.Queue()
+        self._inbox: asyncio.Queue[Request | Unusable] = asyncio.Queue()
         self._callers: dict[str, asyncio.Future[Reply]] = {}
         self._dismissed = asyncio.Event()
 
@@ -25,12 +25,12 @@ class Relay:
         await self._supplied.wait()
         return self._supplies
 
-    async def call(self, request: Request) -> Reply:
+    async def call(self, request: Request | Unusable) -> Reply:
         reply = self._callers[request.worker] = asyncio.get_running_loop().create_future()
         self._inbox.put_nowait(request)
         return await reply
 
-    async def take(self) -> list[Request] | None:
+    async def take(self) -> list[Request | Unusable] | None:
         """None after a start, until it has been supplied."""
         if not self._supplied.is_set():
             return None

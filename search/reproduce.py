@@ -6,8 +6,8 @@ import statistics
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,26 +16,29 @@ from paceline.models import heads, registry
 from paceline.models.cohort import Cohort, Member, diverged
 from paceline.models.data import loading
 from paceline.models.data.source import Source
+from paceline.models.device import gpu_obstacle, prepare
 from paceline.models.engine import State
 from paceline.models.errors import InputError, nearest
 from paceline.models.home import home
-from paceline.models.model import Model
 from paceline.models.params import MAX_EPOCHS
 from paceline.models.predictor import Predictor
+from paceline.models.selection import Selector
 from paceline.models.subsets import DeviceData, Rows
 from paceline.search import checkpoints
 from paceline.search.store import Store
 
 CHECKPOINT_SECONDS = 30
 MAX_SEEDS = 256
+REFIT = "refit"  # the network with SVM heads, trained again with the validation images, at the C that they chose
 
 
 @dataclass(frozen=True)
 class Claim:
-    """A row of a paper's table. Rows with equal settings are heads of one network."""
+    """A row of a paper's table. Several rows can be heads of one network."""
 
     name: str
-    error: float
+    network: str
+    error: float | None  # None where the paper gives no figure
     settings: dict[str, Any]
     head: str | None = None  # the kind of SVM, whose C is chosen on validation data
 
@@ -52,10 +55,11 @@ def _sresnet_claims(errors: tuple[float, float, float, float], **settings: Any) 
     settings |= {"depth": 54, "p_s": 0.8, "eta": 0.1, "momentum": 0.9, "schedule": "paper"}
     baseline = settings | {"activation": "relu", "lambda1": 0, "lambda2": 0}
     return (
-        Claim("ResNet", errors[0], baseline | {"p_s": 0}),
-        Claim("S-ResNet", errors[1], baseline),
-        Claim("Maxout + elastic net + SVM", errors[2], settings, "svm"),
-        Claim("Maxout + elastic net + standardised SVM", errors[3], settings, "standardised_svm"),
+        Claim("ResNet", "resnet", errors[0], baseline | {"p_s": 0}),
+        Claim("S-ResNet", "sresnet", errors[1], baseline),
+        Claim("Maxout + elastic net", "maxout", None, settings),
+        Claim("Maxout + elastic net + SVM", "maxout", errors[2], settings, "svm"),
+        Claim("Maxout + elastic net + standardised SVM", "maxout", errors[3], settings, "standardised_svm"),
     )
 
 
@@ -72,9 +76,9 @@ _MNIST = _sresnet_claims(
 )
 # This paper gives the sizes and keep probabilities. The rest was settled on validation data.
 _DBN = (
-    Claim("Back-propagation", 0.0168, {"fine_tuning": "backprop", "eta": 0.2, "epochs": 10}),
-    Claim("Dropout", 0.0157, {"fine_tuning": "dropout", "eta": 0.2, "epochs": 20}),
-    Claim("No-Prop", 0.0959, {"fine_tuning": "noprop", "hidden2": 2000, "eta": 0.5, "epochs": 4}),
+    Claim("Back-propagation", "backprop", 0.0168, {"fine_tuning": "backprop", "eta": 0.2, "epochs": 10}),
+    Claim("Dropout", "dropout", 0.0157, {"fine_tuning": "dropout", "eta": 0.2, "epochs": 20}),
+    Claim("No-Prop", "noprop", 0.0959, {"fine_tuning": "noprop", "hidden2": 2000, "eta": 0.5, "epochs": 4}),
 )
 PAPERS = {
     "usps": Paper("Maxout S-ResNet on USPS (Oyedotun et al., table 1)", "sresnet", "usps", _USPS),
@@ -86,9 +90,9 @@ PAPERS = {
 @dataclass(frozen=True)
 class Row:
     name: str
-    paper: float  # test errors are fractions
+    paper: float | None  # test errors are fractions
     mean: float
-    sd: float | None  # None for one seed
+    sd: float | None  # None for one seed, and for an ensemble
     seeds: int
     diverged: int  # further seeds, which have no error to report
     epochs: int
@@ -98,7 +102,7 @@ class Row:
     def cells(self) -> tuple[str, ...]:
         return (
             self.name,
-            f"{100 * self.paper:.2f}",
+            "" if self.paper is None else f"{100 * self.paper:.2f}",
             f"{100 * self.mean:.2f}" + ("" if self.sd is None else f" ± {100 * self.sd:.2f}"),
             f"{self.seeds}" + (f" (and {self.diverged} diverged)" if self.diverged else ""),
             f"{self.epochs}" + (f" (shortened from {self.full_epochs})" if self.epochs < self.full_epochs else ""),
@@ -120,55 +124,80 @@ class Table:
         return "\n".join([self.title, "", *body, "", f"Hardware: {self.hardware}"])
 
 
-def reproduce(paper: str, seeds: int | None = None, epochs: int | None = None) -> Table:
-    """By default 8 seeds on a GPU and 1 on a CPU, for the full schedule. An interrupted run goes on where it was."""
+def reproduce(paper: str, seeds: int | None = None, epochs: int | None = None, only: Collection[str] = ()) -> Table:
+    """By default every network, for the full schedule, with 8 seeds on a GPU and 1 on a CPU.
+
+    An interrupted run goes on where it was.
+    """
     if paper not in PAPERS:
         raise InputError(f"unknown paper {paper!r}; {nearest(paper, PAPERS)}")
     for name, value, most in (("seeds", seeds, MAX_SEEDS), ("epochs", epochs, MAX_EPOCHS)):
         if value is not None and not 1 <= value <= most:
             raise InputError(f"{name}: must be from 1 to {most}, got {value}")
-    table, gpu = PAPERS[paper], torch.cuda.is_available()
+    table, gpu = PAPERS[paper], not gpu_obstacle()
+    networks: dict[str, list[Claim]] = defaultdict(list)
+    for claim in table.claims:
+        networks[claim.network].append(claim)
+    with_svm = {claim.network for claim in table.claims if claim.head}
+    known = [*networks, REFIT] if with_svm else [*networks]
+    for name in only:
+        if name not in known:
+            raise InputError(f"only: {paper} has no network {name!r}; {nearest(name, known)}")
+    wanted = set(only or known) | (with_svm if REFIT in only else set())
     seeds = seeds or (8 if gpu else 1)
     model, (dataset, read_test) = registry.find(table.model), loading.load(table.data)
-    store = Store(str(home() / "reproduce")) / f"{paper}-{seeds}-{epochs or 'full'}-{dataset.fingerprint[:12]}"
-    data = DeviceData(dataset, model.scaling, torch.device("cuda" if gpu else "cpu"), store)
-    # The validation rows are held out only if there is a C to choose. Then all networks do without them alike.
-    rows = Rows(refit=not any(claim.head for claim in table.claims))
+    run = "-".join([paper, *sorted(only), str(seeds), str(epochs or "full"), dataset.fingerprint[:12]])
+    store = Store(str(home() / "reproduce")) / run
+    selector = Selector(model, DeviceData(dataset, model.scaling, prepare(gpu), store))
 
-    networks = defaultdict(list)
-    for claim in table.claims:
-        networks[model.params(**claim.settings | ({"epochs": epochs} if epochs else {}))].append(claim)
     predictors: list[tuple[Claim, Predictor]] = []
-    for params, claims in networks.items():
-        members = [Member(params, seed, rows) for seed in range(seeds)]
+    for network, claims in networks.items():
+        if network not in wanted:
+            continue
+        params = model.params(**claims[0].settings | ({"epochs": epochs} if epochs else {}))
+        # The validation rows are held out only if there is a C to choose. Then all networks do without them alike.
+        members = [Member(params, seed, Rows(refit=not with_svm)) for seed in range(seeds)]
         print(f"{claims[0].name}: preparing", file=sys.stderr)  # pre-training can take minutes
-        predictors += zip(claims, _predictors(claims, model, members, data, store), strict=True)
+        for note in selector.select(members[0]).notes:
+            print(f"Note: {note}.", file=sys.stderr)
+        chosen = _choose_heads(claims, selector, members, store)
+        predictors += zip(claims, _predictors(claims[0].name, chosen, selector, members, store), strict=True)
+        if network in with_svm and REFIT in wanted:
+            members = [replace(member, rows=Rows(refit=True)) for member in members]
+            claims = [replace(claim, name=f"{claim.name}, refit on all {len(dataset.y):,}") for claim in claims]
+            predictors += zip(claims, _predictors(claims[0].name, chosen, selector, members, store), strict=True)
 
-    test, results = read_test(), []
+    test, rows, ensembles = read_test(), [], []
     for claim, predictor in predictors:
         report = predictor.evaluate(test)
         figures = {name: report[name] for name in ("mean", "sd", "seeds", "diverged")}
         schedule = {"epochs": predictor.params.epochs, "full_epochs": claim.settings["epochs"]}
-        results.append(Row(claim.name, claim.error, **figures, **schedule, head=predictor.head))
+        rows.append(Row(claim.name, claim.error, **figures, **schedule, head=predictor.head))
+        if report["seeds"] > 1:
+            name = f"{claim.name}, ensemble"
+            ensembles.append(replace(rows[-1], name=name, paper=None, mean=report["ensemble"], sd=None))
     store.clear()
     threads = torch.get_num_threads()
     hardware = torch.cuda.get_device_name() if gpu else f"CPU, {threads} thread{'s' * (threads > 1)}"
-    return Table(table.title, hardware, tuple(results))
+    return Table(table.title, hardware, (*rows, *ensembles))
 
 
-def _predictors(
-    claims: list[Claim], model: Model[Any], members: list[Member], data: DeviceData, store: Store
-) -> Iterator[Predictor]:
+def _groups(selector: Selector, members: list[Member]) -> list[list[Member]]:
+    """The members that train together. One cohort is on the device at a time."""
+    slots = selector.select(members[0]).option.slots()
+    return [members[first : first + slots] for first in range(0, len(members), slots)]
+
+
+def _choose_heads(claims: list[Claim], selector: Selector, members: list[Member], store: Store) -> list[str]:
     """One for each claim about a network. An SVM gets the C with the lowest mean validation error over the seeds."""
-    params, label = members[0].params, claims[0].name
-    slots = model.slots(params, data.schema, data.device)
-    groups = [members[first : first + slots] for first in range(0, len(members), slots)]
-    svms = tuple(name for name in model.heads(params) if name != heads.SOFTMAX) if any(c.head for c in claims) else ()
+    if not any(claim.head for claim in claims):
+        return [heads.SOFTMAX] * len(claims)
+    svms = tuple(name for name in selector.model.heads(members[0].params) if name != heads.SOFTMAX)
     scores: list[dict[str, float]] = []
-    for group in groups if svms else ():
-        scores += heads.score_heads(_train(label, model, group, data, store), list(range(len(group))), svms)
+    for group in _groups(selector, members):
+        scores += heads.score_heads(_train(claims[0].name, selector, group, store), [*range(len(group))], svms)
     scores = [score for score in scores if max(score.values()) <= 1]  # a diverged seed has no say
-    chosen = [
+    return [
         min(
             (name for name in svms if name.startswith(f"{claim.head}@")),
             key=lambda name: round(sum(score[name] for score in scores), 9),
@@ -176,20 +205,26 @@ def _predictors(
         )
         for claim in claims
     ]
+
+
+def _predictors(
+    label: str, chosen: list[str], selector: Selector, members: list[Member], store: Store
+) -> list[Predictor]:
+    """One for each head. Members that were trained to choose the heads come back from their checkpoints."""
     exported: dict[str, list[State]] = {head: [] for head in chosen}
-    for group in groups:  # one cohort is on the device at a time: those trained above come back from their checkpoints
-        cohort = _train(label, model, group, data, store)
+    for group in _groups(selector, members):
+        cohort = _train(label, selector, group, store)
         for head, states in exported.items():
             states += heads.export_members(cohort, list(cohort.members), head)
         del cohort
-    return (Predictor(model, params, data.schema, head, exported[head]) for head in chosen)
+    return [Predictor(selector.model, members[0].params, selector.data.schema, head, exported[head]) for head in chosen]
 
 
-def _train(label: str, model: Model[Any], members: list[Member], data: DeviceData, store: Store) -> Cohort:
+def _train(label: str, selector: Selector, members: list[Member], store: Store) -> Cohort:
     """Those members at their last epoch, going on from their checkpoint if there is one."""
     name, epochs = hashlib.sha256(repr(members).encode()).hexdigest()[:16], members[0].params.epochs
     states, curve = checkpoints.unpack(store.get(name))
-    cohort, done = Cohort(model, members[0], data, len(members)), len(curve)
+    cohort, done = selector.cohort(members[0], len(members)), len(curve)
     for slot, member in enumerate(members):
         cohort.add(member, states[slot] if done else None, done)
     saved_at = time.monotonic()

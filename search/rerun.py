@@ -1,12 +1,12 @@
 """Trains one stored trial again, in this process, from its recorded settings and seed. Nothing is stored."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
-import torch
-
-from paceline.models.device import prepare
+from paceline.models.device import gpu_obstacle, prepare
 from paceline.models.errors import InputError
+from paceline.models.selection import GpuUnfit
 from paceline.search.messages import Assignment, Reply, StudyFailed
 from paceline.search.problem import Problem
 from paceline.search.running import check_origin
@@ -27,10 +27,13 @@ def rerun(study: Study, trial: Trial) -> Iterator[dict[str, float]]:
     spec = study.spec
     problem = Problem.of(spec, Path(study.attrs()["origin"]["folder"]))
     check_origin(study, problem.origin())
-    device = prepare(spec.resources.device != "cpu" and torch.cuda.is_available(), spec.resources.threads)
-    training = Training(spec, problem.space.model, problem.dataset, device, store=None)
     assert trial.seed is not None
-    training.apply(Reply(assignments=[Assignment("rerun", "trial", spec.values(trial.params), trial.seed)]))
+    work = Reply(assignments=[Assignment("rerun", "trial", spec.values(trial.params), trial.seed)])
+    for gpu in (spec.resources.device != "cpu" and not gpu_obstacle(), False):
+        with suppress(GpuUnfit):
+            training = Training(spec, problem.space.model, problem.dataset, prepare(gpu, spec.resources.threads), None)
+            training.apply(work)
+            break
     while True:
         training.train_epoch()
         for report in training.request("").reports:

@@ -44,23 +44,30 @@ def run(
         spec, own_folder = read_spec(spec)
         folder = folder or own_folder
     spec = parse_spec(spec)
-    check_address()
-    studies = Studies()
+    problem, studies = check(spec, folder or Path.cwd()), Studies()
     with suppress(UnknownStudy):
-        extends(studies.get(spec.name).spec, spec)  # refuses a changed spec before the data is read
-    problem = Problem.of(spec, folder or Path.cwd())
-    origin = problem.origin()
-    with suppress(UnknownStudy):
-        check_origin(studies.get(spec.name), origin)
         await_vacancy(studies.get(spec.name))
     study = studies.admit(spec)
     if not _has_trained(study):
-        study.set("origin", origin)
+        study.set("origin", problem.origin())
     if spec.warm_start and "warm_start" not in study.attrs():
         study.set("warm_start", _best_settings(studies.get(spec.warm_start), problem))
     with _stopping(stop) as event:
         state, reason = Driver(study, problem, event).drive(sampler, pruner)
     return Result(summarise(study) | {"state": state, "reason": reason}, study)
+
+
+def check(spec: StudySpec, folder: Path) -> Problem:
+    """Raises `InputError` unless the spec suits its model, its data and any stored study of its name."""
+    check_address()
+    try:
+        stored = Studies().get(spec.name)
+    except UnknownStudy:
+        return Problem.of(spec, folder)
+    extends(stored.spec, spec)  # refuses a changed spec before the data is read
+    problem = Problem.of(spec, folder)
+    check_origin(stored, problem.origin())
+    return problem
 
 
 def check_origin(study: Study, origin: Mapping[str, Any]) -> None:

@@ -73,6 +73,10 @@ class Search:
         return len(self._waiting) + (0 if spent else max(self._most - self.ledger.started, 0))
 
     @property
+    def ended(self) -> int:
+        return self._counts.total()
+
+    @property
     def done(self) -> bool:
         return not self.backlog and not self.ledger.open
 
@@ -119,8 +123,7 @@ class Search:
 
     def epochs_left(self, rate: float) -> float:
         """An estimate, from the epochs that trials have taken so far."""
-        ended = self._counts.total()
-        usual = (self._ended_epochs + self._space.epochs) / (ended + 1)
+        usual = (self._ended_epochs + self._space.epochs) / (self.ended + 1)
         unstarted = self.backlog * usual
         if self._spec.budget.time is not None:
             unstarted = min(unstarted, max(self._spec.budget.time - self.seconds, 0) * rate)

@@ -37,8 +37,9 @@ class Space:
             raise SpecError((f"params.{error.args[1][0]}.when", "conditions go round in a circle")) from None
         self.distributions = {name: self._distribution(name, domains[name]) for name in order}
         self._check_conditions()
-        self._corners = list(self._find_corners())
-        self.epochs = max(params.epochs for params in self._corners)
+        self.corners = list(self._find_corners())
+        self.epochs = max(params.epochs for params in self.corners)
+        self.usual_epochs = (min(params.epochs for params in self.corners) + self.epochs) / 2
         self._check_metrics()
         self._check_enqueued()
         self.grid_size = self._count(list(self.distributions), {}) if spec.sampler == "grid" else None
@@ -63,7 +64,7 @@ class Space:
         return searched if all(_contains(self.distributions[name], searched[name]) for name in searched) else None
 
     def check_data(self, schema: Schema) -> None:
-        for params in self._corners:
+        for params in self.corners:
             self.model.check(params, schema)
             if (size := self.model.size(params, schema)) > MAX_PARAMETERS:
                 raise SpecError(
@@ -173,5 +174,5 @@ def _contains(distribution: BaseDistribution, value: Any) -> bool:
         return False
     try:
         return distribution._contains(distribution.to_internal_repr(value))
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         return False

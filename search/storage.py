@@ -51,7 +51,7 @@ class Journal(JournalFileBackend):
                 file.seek(whole)
             file.write(lines)
 
-    def read_logs(self, log_number_from: int) -> Generator[dict[str, Any], None, None]:
+    def read_logs(self, log_number_from: int) -> Generator[dict[str, Any]]:
         if self._log_number_offset.get(log_number_from) != self._path.stat().st_size:
             yield from super().read_logs(log_number_from)
 

@@ -15,9 +15,11 @@ from safetensors.torch import load_file, save_file
 from paceline.models import registry
 from paceline.models.cohort import Cohort, Member, diverged
 from paceline.models.data.loading import load
+from paceline.models.device import gpu_obstacle, prepare
 from paceline.models.engine import OPTIMIZER, State
 from paceline.models.errors import InputError
 from paceline.models.params import Params
+from paceline.models.selection import Selector
 from paceline.models.subsets import DeviceData
 from paceline.search.spec import Data, SpecError, problems
 
@@ -40,7 +42,7 @@ class CohortTrainable(tune.Trainable):
 
     def setup(self, config: dict[str, Any]) -> None:
         self._model = registry.find(self.model)
-        self._device = torch.device("cuda" if ray.is_initialized() and ray.get_gpu_ids() else "cpu")
+        self._device = prepare(ray.is_initialized() and bool(ray.get_gpu_ids()) and not gpu_obstacle())
         self._source: Data | None = None
         self._kept: tuple[Any, Cohort] | None = None  # with its shape
         self.reset_config(config)
@@ -112,7 +114,7 @@ class CohortTrainable(tune.Trainable):
         shape = self._model.shape(params, schema)
         if self._kept is None or self._kept[0] != shape:
             self._kept = None  # frees the device first
-            self._kept = shape, Cohort(self._model, member, self._data, 1)
+            self._kept = shape, self._selector.cohort(member, 1)
         cohort = self._kept[1]
         if cohort.members:
             cohort.remove(0)
@@ -127,6 +129,7 @@ class CohortTrainable(tune.Trainable):
                 found = source.model_copy(update={"path": str(path)})
             self._kept = None
             self._data, self._source = DeviceData(load(found)[0], self._model.scaling, self._device), source
+            self._selector = Selector(self._model, self._data)
 
 
 class SResNetTrainable(CohortTrainable):

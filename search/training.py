@@ -2,20 +2,22 @@
 
 import time
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from pydantic import ValidationError
 from safetensors.torch import save
 
-from paceline.models import heads
+from paceline.models import heads, timing
 from paceline.models.cohort import Cohort, Member, Metrics, diverged
 from paceline.models.data.dataset import Dataset
 from paceline.models.errors import InputError
 from paceline.models.model import Model
 from paceline.models.pool import Evicted, Failure, Pool
+from paceline.models.selection import GpuUnfit
 from paceline.models.subsets import DeviceData, Rows
 from paceline.search import checkpoints
 from paceline.search.messages import Assignment, Reply, Report, Request
@@ -36,15 +38,23 @@ class _Run:
 
 
 class Training:
-    """Without a `store`, nothing is checkpointed."""
+    """Without a `store`, nothing is checkpointed. A worker has the same `name` as those that it replaces."""
 
     def __init__(
-        self, spec: StudySpec, model: Model[Any], dataset: Dataset, device: torch.device, store: Store | None
+        self,
+        spec: StudySpec,
+        model: Model[Any],
+        dataset: Dataset,
+        device: torch.device,
+        store: Store | None,
+        name: str = "",
     ) -> None:
         self._spec, self._model, self._schema, self._store = spec, model, dataset.schema, store
         self._checkpoints = store and store / "checkpoints"
         data = DeviceData(dataset, model.scaling, device, store and store / "shared")
-        self._pool = Pool(model, data, spec.resources.cohort)
+        self._pool = Pool(model, data, spec.resources.cohort, store and store / "shared" / f"deaths-{name}")
+        self._timing = device.type == "cpu"
+        self._pace: float | None = None
         self._queue: dict[str, _Run] = {}
         self._active: dict[str, _Run] = {}
         self._reports: dict[str, Report] = {}
@@ -64,7 +74,7 @@ class Training:
         self.urgent = False
         holding = list({*self._queue, *self._active, *reports})
         engines, notes = frozenset(self._pool.engines), frozenset(self._pool.notes)
-        return Request(worker, holding, fits + fits // 4, list(reports.values()), epochs, engines, notes)
+        return Request(worker, holding, fits + fits // 4, list(reports.values()), epochs, engines, notes, self._pace)
 
     def apply(self, reply: Reply) -> None:
         for key in (*reply.stop, *reply.forget):
@@ -84,19 +94,24 @@ class Training:
                 self._reports[assignment.key] = Report(assignment.key, 0, end="failed", reason=str(error))
         self.urgent |= first  # only now is the cohort's size known
 
+    def time_epoch(self) -> None:
+        """On a CPU, times a few steps before the first epoch, so that a long study can say so at its start."""
+        if self._timing and self._latest:
+            self._timing, member = False, self._latest[0]
+            with suppress(Exception):  # the trial meets it again, and reports it
+                slots = self._pool.room(self._latest)
+                cohort = timing.fill(self._pool.selector.cohort(member, slots), member)
+                self._pace = timing.step_seconds(cohort, 0.02) * cohort.steps / slots
+
     def train_epoch(self) -> None:
         self._fill()
-        ended = []
+        complete = []
         for key, outcome in self._pool.train_epoch().items():
+            if isinstance(outcome, Evicted | Failure):
+                self._drop(key, outcome)
+                continue
             run = self._active[key]
-            if isinstance(outcome, Evicted):
-                self._queue = {key: self._active.pop(key)} | self._queue
-                continue
             report = self._reports.setdefault(key, Report(key, len(run.curve)))
-            if isinstance(outcome, Failure):
-                report.end, report.reason, self.urgent = "failed", outcome.reason, True
-                del self._active[key]
-                continue
             # Seven digits are all that float32 holds, and keep the stored curves short.
             run.curve.append(
                 {name: float(f"{value:.7g}") for name, value in outcome.items()} | {"parameters": run.size}
@@ -104,14 +119,29 @@ class Training:
             report.curve.append(run.curve[-1])
             self._epochs += 1
             self.urgent |= len(run.curve) in run.assignment.rungs
-            if diverged(outcome) or len(run.curve) == run.members[0].params.epochs:
-                report.end, self.urgent = "diverged" if diverged(outcome) else "complete", True
-                ended.append(key)
-        self._conclude([key for key in ended if self._reports[key].end == "complete"])
-        for key in ended:
-            del self._active[key]
-            self._pool.remove(key)
+            if diverged(outcome):
+                self._end(key, "diverged")
+            elif len(run.curve) == run.members[0].params.epochs:
+                complete.append(key)
+        self._conclude(complete)
+        for key in complete:
+            if key in self._active:
+                self._end(key, "complete")
         self._checkpoint()
+
+    def _end(self, key: str, end: Literal["complete", "diverged"]) -> None:
+        self._reports[key].end, self.urgent = end, True
+        del self._active[key]
+        self._pool.remove(key)
+
+    def _drop(self, key: str, outcome: Evicted | Failure) -> None:
+        """The run has left the pool before its end."""
+        run = self._active.pop(key)
+        if isinstance(outcome, Evicted):
+            self._queue = {key: run} | self._queue
+        else:
+            report = self._reports.setdefault(key, Report(key, len(run.curve)))
+            report.end, report.reason, self.urgent = "failed", outcome.reason, True
 
     def _prepare(self, assignment: Assignment) -> _Run:
         params, folds = self._model.params(**assignment.values), self._spec.folds
@@ -120,6 +150,8 @@ class Training:
         try:
             self._pool.room(members)  # a user's code runs here for the first time with these values
             return _Run(assignment, members, self._model.size(params, self._schema))
+        except GpuUnfit, OSError, torch.AcceleratorError:
+            raise
         except Exception as error:
             raise InputError(f"{type(error).__name__}: {error}") from error
 
@@ -143,15 +175,24 @@ class Training:
             if kind == "refit" or (kind == "confirm" and len(names) > 1 and not self._schema.regression):
                 batches[cohort, kind, names][key] = slots
         for (cohort, kind, names), places in batches.items():
-            slots = [slot for own in places.values() for slot in own]
-            if kind == "refit":
-                assert self._store
-                for key, state in zip(places, heads.export_members(cohort, slots, names[0]), strict=True):
-                    (self._store / "refits").put(key, save(state))
+            if not places.keys() <= self._active.keys():  # an earlier batch has taken their cohort with it
                 continue
-            errors = dict(zip(slots, heads.score_heads(cohort, slots, names), strict=True))
-            for key, own in places.items():
-                self._reports[key].heads = {name: fmean(errors[slot][name] for slot in own) for name in names}
+            try:
+                self._fit_heads(cohort, kind, names, places)
+            except Exception as error:
+                for key, outcome in self._pool.abandon(next(iter(places)), error).items():
+                    self._drop(key, outcome)
+
+    def _fit_heads(self, cohort: Cohort, kind: str, names: tuple[str, ...], places: dict[str, list[int]]) -> None:
+        slots = [slot for own in places.values() for slot in own]
+        if kind == "refit":
+            assert self._store
+            for key, state in zip(places, heads.export_members(cohort, slots, names[0]), strict=True):
+                (self._store / "refits").put(key, save(state))
+            return
+        errors = dict(zip(slots, heads.score_heads(cohort, slots, names), strict=True))
+        for key, own in places.items():
+            self._reports[key].heads = {name: fmean(errors[slot][name] for slot in own) for name in names}
 
     def _checkpoint(self) -> None:
         interval = max(CHECKPOINT_SECONDS, self._checkpoint_cost * len(self._active) / CHECKPOINT_SHARE)

@@ -15,7 +15,7 @@ from ray.exceptions import RayError
 from paceline.models.model import Model
 from paceline.search.cluster import restore_home
 from paceline.search.imports import uncollected
-from paceline.search.messages import Request
+from paceline.search.messages import Request, Unusable
 from paceline.search.spec import StudySpec
 from paceline.search.store import Store
 
@@ -55,7 +55,7 @@ def check_store(store: Store, token: str) -> str | None:
 
 
 class Worker(tune.Trainable):
-    _training: "Training"
+    _training: Training
     _pending: Any = None  # the request in flight
     _asked = _epoch_seconds = 0.0
 
@@ -75,11 +75,13 @@ class Worker(tune.Trainable):
             self._give_up(problem)
         try:
             with uncollected():
-                from paceline.models.device import prepare
+                from paceline.models.device import gpu_obstacle, prepare
                 from paceline.search.training import Training
 
-            device = prepare(brief.gpu, brief.threads)
-            self._training = Training(brief.spec, brief.model, ray.get(supplies[1]), device, brief.store)
+            if brief.gpu and (obstacle := gpu_obstacle()):
+                self._retire(obstacle)
+            device, dataset = prepare(brief.gpu, brief.threads), ray.get(supplies[1])
+            self._training = Training(brief.spec, brief.model, dataset, device, brief.store, self.trial_id)
         except Exception as error:
             traceback.print_exc()
             self._give_up(f"a worker could not start: {type(error).__name__}: {error}")
@@ -91,6 +93,8 @@ class Worker(tune.Trainable):
         ray.kill(actor)
 
     def step(self) -> dict[str, Any]:
+        from paceline.models.selection import GpuUnfit
+
         end = time.monotonic() + STEP_SECONDS
         try:
             while time.monotonic() < end:
@@ -101,6 +105,8 @@ class Worker(tune.Trainable):
                 start = time.monotonic()
                 self._training.train_epoch()
                 self._epoch_seconds = time.monotonic() - start
+        except GpuUnfit as error:
+            self._retire(str(error))
         except OSError as error:
             self._give_up(f"{error}. Once that is mended, run the study again to go on")
         return {"busy": self._training.busy}
@@ -114,6 +120,7 @@ class Worker(tune.Trainable):
             self._send()
             self._receive(None if not training.busy else PATIENCE * self._epoch_seconds * urgent)
             if training.urgent and training.busy and not self._epoch_seconds:  # fill the first cohort before it starts
+                training.time_epoch()
                 self._send()
                 self._receive(None)
 
@@ -125,6 +132,10 @@ class Worker(tune.Trainable):
         if self._pending and ray.wait([self._pending], timeout=timeout)[0]:
             reply, self._pending = ray.get(self._pending), None
             self._training.apply(reply)
+
+    def _retire(self, reason: str) -> None:
+        """Waits to be dismissed. If it ended, Tune would start another worker on the same GPU."""
+        ray.get(self._relay.call.remote(Unusable(self._name, reason)))
 
     def _give_up(self, reason: str) -> None:
         """Fails the study, since another worker would fare no better."""

@@ -1,9 +1,15 @@
 import os
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
+
+CUDA = torch.cuda.is_available()
+if not CUDA:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -17,11 +23,25 @@ def pytest_runtest_setup(item):
     for mark in item.iter_markers("needs_program"):
         if not shutil.which(mark.args[0]):
             pytest.skip(f"needs {mark.args[0]} on PATH")
-    if item.get_closest_marker("gpu"):
-        import torch
+    if item.get_closest_marker("real_gpu") and not CUDA:
+        pytest.skip("needs a CUDA device; the pretend one is too slow for it")
+    if item.get_closest_marker("pretend") and CUDA:
+        pytest.skip("needs the pretend device, which runs only where there is no real one")
+    if item.get_closest_marker("triton") and not find_spec("triton"):
+        pytest.skip("needs Triton")
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+
+@pytest.fixture(autouse=True)
+def card(request):
+    """The pretend device, for a test that needs a GPU where there is none. The marker's arguments describe it."""
+    mark = request.node.get_closest_marker("pretend") or request.node.get_closest_marker("gpu")
+    if CUDA or not mark:
+        yield None
+        return
+    from tests.pretend import pretend_gpu
+
+    with pretend_gpu(**mark.kwargs) as pretended:
+        yield pretended
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,5 @@
 """A user's own network, given as a function `build(input_shape, num_classes, ...)`."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Hashable
 from functools import cache, lru_cache
@@ -21,8 +19,8 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from paceline.models.custom.trace import Trace
-    from paceline.models.engine import Engine, State
-    from paceline.models.subsets import Subset
+    from paceline.models.engine import Engine, Option, State
+    from paceline.models.reference import ReferenceEngine
 
 PROBE_RATES = (0.125, 0.25)
 
@@ -50,10 +48,10 @@ class CustomModel(Model[Params]):
         """Always from one seed, so that whatever the module draws but does not save is the same everywhere."""
         return self._module(self._own(params), schema, 0)
 
-    def initial(self, params: Params, seed: int, subset: Subset) -> State:
+    def random_state(self, params: Params, seed: int, schema: Schema) -> State:
         from paceline.models.reference import snapshot
 
-        return snapshot(self._module(self._own(params), subset.schema, seed).state_dict())
+        return snapshot(self._module(self._own(params), schema, seed).state_dict())
 
     def check(self, params: Params, schema: Schema) -> None:
         from paceline.models.custom import checks
@@ -81,10 +79,20 @@ class CustomModel(Model[Params]):
 
         return choice.engine(self, params, schema, slots, device)
 
-    def forward(self, module: nn.Module, x: Tensor, key: Tensor) -> Tensor:
-        from paceline.models.custom import dropout, generators
+    def fallbacks(self, params: Params, schema: Schema, device: torch.device) -> list[Option]:
+        from paceline.models.custom import choice
 
-        with generators.seeded(int(key), x.device), dropout.Masked(dropout.keyed(key)):
+        return choice.fallbacks(self, params, schema, device)
+
+    def plain_engine(self) -> type[ReferenceEngine]:
+        from paceline.models.custom.engines import Members
+
+        return Members
+
+    def forward(self, module: nn.Module, x: Tensor, key: Tensor) -> Tensor:
+        from paceline.models.custom import constants, dropout, generators
+
+        with generators.seeded(int(key), x.device), constants.brought_to(x.device), dropout.Masked(dropout.keyed(key)):
             return module(x)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -92,8 +100,11 @@ class CustomModel(Model[Params]):
             return super().loss(outputs, targets)
         if self._loss is None:  # under vmap, torch's cross-entropy is a slow decomposition in Python
             return -outputs.log_softmax(-1).gather(-1, targets[:, None]).mean()
+        from paceline.models.custom.constants import brought_to
+
         # Some losses raise on NaN, which would end the whole cohort. The second term still shows the divergence.
-        return self._loss_on(outputs.device)(outputs.nan_to_num(), targets) + (0 * outputs.detach()).sum()
+        with brought_to(outputs.device):
+            return self._loss_on(outputs.device)(outputs.nan_to_num(), targets) + (0 * outputs.detach()).sum()
 
     def score(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
         scores = super().score(outputs, targets)
@@ -147,7 +158,9 @@ class CustomModel(Model[Params]):
         """A loss such as `nn.CrossEntropyLoss(weight)` holds tensors."""
         from torch import nn
 
-        return copy.deepcopy(self._loss).to(device) if isinstance(self._loss, nn.Module) else self._loss
+        from paceline.models.device import move
+
+        return move(copy.deepcopy(self._loss), device) if isinstance(self._loss, nn.Module) else self._loss
 
 
 _SETTINGS = frozenset(Params.model_fields)

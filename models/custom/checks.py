@@ -12,6 +12,7 @@ from paceline.models.custom.blame import blame
 from paceline.models.custom.generators import seeded
 from paceline.models.custom.trace import sample
 from paceline.models.data.dataset import Schema
+from paceline.models.device import move
 from paceline.models.errors import InputError
 from paceline.models.model import MAX_PARAMETERS, Model
 from paceline.models.params import Params
@@ -45,7 +46,7 @@ def overlap(first: nn.Module, second: nn.Module) -> bool:
 
 def prepare(module: nn.Module, schema: Schema) -> nn.Module:
     """What `build` returned, on the CPU, with lazy layers filled in and a single target as a column."""
-    module.cpu()
+    move(module, torch.device("cpu"))
     if any(isinstance(part, nn.modules.lazy.LazyModuleMixin) for part in module.modules()):
         with torch.no_grad():
             module.eval()(sample(schema)[0])

@@ -1,11 +1,9 @@
 """Three ways to train K copies of an unchanged module."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +11,12 @@ from torch.func import functional_call, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from paceline.models.custom import dropout
+from paceline.models.custom.constants import brought_to
 from paceline.models.custom.generators import seeded
 from paceline.models.data.dataset import Schema
+from paceline.models.device import move
 from paceline.models.engine import Batch, Engine, State
+from paceline.models.graphs import fan_out
 from paceline.models.params import Params
 from paceline.models.reference import ReferenceEngine, snapshot, trainable
 from paceline.models.stack import Stack
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 
 Tensors = dict[str, Tensor]
 Masks = dict[int, Tensor]  # by their number in the pass
-STREAMS = 16
 
 
 class Members(ReferenceEngine):
@@ -39,7 +39,7 @@ class Members(ReferenceEngine):
         self._trace = model.trace(params, schema)
 
     def _differentiate(self, module: nn.Module, x: Tensor, y: Tensor, key: Tensor) -> Tensor:
-        with seeded(int(key), x.device) if self._trace.obstacle else nullcontext():
+        with seeded(int(key), x.device) if self._trace.obstacle else nullcontext(), brought_to(x.device):
             # A layer that runs again in the backward pass must meet the same mask, which only torch can arrange.
             with nullcontext() if self._trace.recomputes else dropout.Masked(dropout.keyed(key), self.channels_last):
                 outputs = module(x)
@@ -50,7 +50,7 @@ class Members(ReferenceEngine):
     def predict(self, x: Tensor) -> Tensor:
         def call(module: nn.Module, rows: Tensor) -> Tensor:
             key = rows.new_zeros((), dtype=torch.int32)
-            with seeded(0, x.device), dropout.Masked(dropout.keyed(key), self.channels_last):
+            with seeded(0, x.device), brought_to(x.device), dropout.Masked(dropout.keyed(key), self.channels_last):
                 return module(rows)
 
         return self._evaluate(x, call)
@@ -60,15 +60,16 @@ class ChannelsLastMembers(Members):
     """Convolutions, batch norm and pooling are all faster on a CPU in this layout."""
 
     channels_last = True
+    label = "members (channels-last)"
 
 
 class _OneModule(Engine):
     """A single module runs on each member's weights, buffers and dropout masks in turn, or on all at once."""
 
     def __init__(self, model: CustomModel, params: Params, schema: Schema, slots: int, device: torch.device) -> None:
-        self._model, self._schema, self._slots = model, schema, slots
+        self._model, self._schema, self._slots, self._device = model, schema, slots, device
         self.capturable = device.type == "cuda"
-        self._module = model.build(params, schema).to(device)
+        self._module = move(model.build(params, schema), device)
         self._stack = Stack(self._template(), params.optimizer, slots, device)
         self._weights, self._grads = self._stack.views(self._stack.values), self._stack.views(self._stack.grads)
         # A tied weight has several names in the state, and functional_call takes the first.
@@ -132,7 +133,7 @@ class _OneModule(Engine):
         return weights, {name: stacked[rows] for name, stacked in self._fixed.items()}
 
     def _call(self, tensors: Tensors, x: Tensor, source: dropout.Masks = lambda *_: None) -> Tensor:
-        with dropout.Masked(source):
+        with brought_to(self._device), dropout.Masked(source):
             return functional_call(self._module, tensors, (x,))
 
     def _loss(self, tensors: Tensors, masks: Masks, x: Tensor, y: Tensor) -> Tensor:
@@ -191,33 +192,12 @@ class Stacked(_OneModule):
 
 
 class Streams(_OneModule):
-    """Each member's kernels go to a stream of their own, so the cohort's CUDA graph has K parallel branches.
-
-    Tensors that cross streams are all made before the fork and freed after the join, so none needs `record_stream`.
-    """
+    """Each member's kernels go to a stream of their own, so the cohort's CUDA graph has K parallel branches."""
 
     name = "streams"
 
-    def __init__(self, model: CustomModel, params: Params, schema: Schema, slots: int, device: torch.device) -> None:
-        super().__init__(model, params, schema, slots, device)
-        self._device = torch.get_device_module(device)
-        self._streams = [self._device.Stream() for _ in range(min(slots, STREAMS))]
-
-    def _fan_out(self, work: Callable[[int], Any], slots: Iterable[int]) -> None:
-        main = self._device.current_stream()
-        for stream in self._streams:
-            stream.wait_stream(main)
-        try:
-            for slot in slots:
-                with self._device.stream(self._streams[slot % len(self._streams)]):
-                    work(slot)
-        finally:
-            for stream in self._streams:
-                main.wait_stream(stream)
-
     def _differentiate(self, rows: slice, batch: Batch, masks: Masks, losses: Tensor) -> None:
-        # Autograd runs each backward kernel on its forward kernel's stream.
-        self._fan_out(lambda slot: self._differentiate_one(slot, batch, masks, losses), range(rows.start, rows.stop))
+        fan_out(lambda slot: self._differentiate_one(slot, batch, masks, losses), range(rows.start, rows.stop))
 
     @torch.no_grad()
     def predict(self, x: Tensor) -> Tensor:
@@ -228,5 +208,5 @@ class Streams(_OneModule):
             weights, fixed = self._select(slot)
             outputs[slot] = self._call(weights | fixed, x[slot])
 
-        self._fan_out(work, sorted(self._occupied))
+        fan_out(work, sorted(self._occupied))
         return outputs

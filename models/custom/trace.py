@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from paceline.models.custom.dropout import Masked
 from paceline.models.custom.generators import positions, seeded
 from paceline.models.data.dataset import Schema
+from paceline.models.device import MODULE_ATTRIBUTES
 
 ROWS = 8
 PLAIN = (bool, int, float, str, slice, torch.dtype, type(None))
-TORCH_OWN = frozenset(vars(nn.Module()))
 HOST_READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__"}
 
 
@@ -78,7 +78,7 @@ def _memory(module: nn.Module) -> dict[str, Any]:
     """What the module keeps outside its `state_dict`, or could keep by replacing a buffer."""
     memory = {}
     for path, part in module.named_modules():
-        own = {name: value for name, value in vars(part).items() if name not in TORCH_OWN}
+        own = {name: value for name, value in vars(part).items() if name not in MODULE_ATTRIBUTES}
         for name, value in (own | dict(part.named_buffers(recurse=False))).items():
             saved = name not in own and name not in part._non_persistent_buffers_set
             memory[f"{path}.{name}".lstrip(".")] = [

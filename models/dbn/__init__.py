@@ -1,7 +1,5 @@
 """The deep belief network of Afzal et al.: two RBMs pre-trained by CD-1, an output layer, and three fine-tunings."""
 
-from __future__ import annotations
-
 from itertools import pairwise
 from math import prod
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -15,9 +13,9 @@ from paceline.models.params import MAX_EPOCHS, Params
 
 if TYPE_CHECKING:
     import torch
-    from torch import nn
+    from torch import Tensor, nn
 
-    from paceline.models.engine import Engine, State
+    from paceline.models.engine import Engine, Option, State
     from paceline.models.subsets import Subset
 
 MAX_PARAMETERS = 500_000_000
@@ -87,6 +85,25 @@ class DBNModel(Model[DBNParams]):
         from paceline.models.dbn.batched import BatchedEngine
 
         return BatchedEngine(params, schema, slots, device)
+
+    def fallbacks(self, params: DBNParams, schema: Schema, device: torch.device) -> list[Option]:
+        from paceline.models.dbn.batched import BatchedEngine
+        from paceline.models.engine import Option
+
+        def without_graph(slots: int) -> Engine:
+            return BatchedEngine(params, schema, slots, device, capturable=False)
+
+        return [Option(without_graph, lambda: self.slots(params, schema, device))] if device.type == "cuda" else []
+
+    def training_loss(self, module: Any, outputs: Tensor, targets: Tensor) -> Tensor:
+        from paceline.models.dbn.network import lms_loss
+
+        return lms_loss(outputs, targets) if module.lms else self.loss(outputs, targets)
+
+    def pretraining(self, params: DBNParams, schema: Schema, rows: int) -> float:
+        from paceline.models.dbn.rbm import schedule
+
+        return schedule(params, schema, rows)[0]  # an epoch of both RBMs costs about as much as one of fine-tuning
 
     def initial(self, params: DBNParams, seed: int, subset: Subset) -> State:
         import torch

@@ -15,12 +15,14 @@ LAYERS = 3
 
 class BatchedEngine(Engine):
     name = "batched"
-    capturable = True
 
-    def __init__(self, params: DBNParams, schema: Schema, slots: int, device: torch.device) -> None:
+    def __init__(
+        self, params: DBNParams, schema: Schema, slots: int, device: torch.device, capturable: bool = True
+    ) -> None:
+        self.capturable = capturable
         with torch.device("meta"):
             template = DBN(params, schema)
-        self._stack = Stack(trainable(template), params.optimizer, slots, device)
+        self._stack = Stack(trainable(template), params.optimizer, slots, device, kernel=capturable)
         self._frozen = {
             name: torch.zeros(slots, *weight.shape, device=device)
             for name, weight in template.named_parameters()
@@ -31,6 +33,10 @@ class BatchedEngine(Engine):
         self._keep = torch.ones(len(template.keep), slots, device=device)
         self._classes = torch.arange(schema.outputs, device=device)
         self._schema, self._gain, self._noprop = schema, template.gain, params.fine_tuning == "noprop"
+
+    @property
+    def label(self) -> str:
+        return self.name if self.capturable else f"{self.name} (without a graph)"
 
     def load(self, slot: int, params: DBNParams, state: State) -> None:
         self._stack.load(slot, params, state)

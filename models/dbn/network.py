@@ -27,10 +27,17 @@ def dropout_mask(key: Tensor, layer: int, shape: tuple[int, ...], keep: Tensor) 
     return masks.keep_mask(masks.derive(key, layer), shape, keep).div_(keep[..., None, None])
 
 
+def lms_loss(outputs: Tensor, labels: Tensor) -> Tensor:
+    """Widrow and Hoff's rule, which No-Prop trains by: half the squared distance from the one-hot targets."""
+    one_hot = labels[:, None] == torch.arange(outputs.shape[1], device=labels.device)
+    return (outputs / LMS_PRECISION - one_hot.float()).square().sum(1).mean() / 2
+
+
 class DBN(nn.Module):
     def __init__(self, params: DBNParams, schema: Schema) -> None:
         super().__init__()
         self.keep, self.gain = params.keep(schema), output_gain(params, schema)
+        self.lms = params.fine_tuning == "noprop" and not schema.regression
         self.layers = nn.ModuleList(nn.Linear(inputs, units) for inputs, units in pairwise(params.sizes(schema)))
         if params.fine_tuning == "noprop":
             self.layers[:-1].requires_grad_(False)

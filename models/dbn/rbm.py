@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from paceline.models.data.dataset import Schema
 from paceline.models.dbn import DBNParams
 from paceline.models.engine import State
 from paceline.models.subsets import Subset
@@ -44,13 +45,19 @@ class RBM:
             value.add_(velocity, alpha=eta)
 
 
+def schedule(params: DBNParams, schema: Schema, rows: int) -> tuple[int, int]:
+    """Each RBM's epochs, and the steps in one."""
+    steps, epochs = max(1, rows // BATCH_SIZE), params.pretrain_epochs
+    if epochs is None:
+        # Binary units take a table's continuous columns for noise, and CD-1 would learn to ignore them.
+        epochs = max(EPOCHS, math.ceil(ENOUGH_STEPS / steps)) if len(schema.input_shape) == 3 else 0
+    return epochs, steps
+
+
 def pretrain(params: DBNParams, subset: Subset) -> State:
     """The plain module's two hidden layers. Each is trained once for all trials and seeds that agree up to it."""
     rows, device = subset.train, subset.data.device
-    steps, epochs = max(1, len(rows) // BATCH_SIZE), params.pretrain_epochs
-    if epochs is None:
-        # Binary units take a table's continuous columns for noise, and CD-1 would learn to ignore them.
-        epochs = max(EPOCHS, math.ceil(ENOUGH_STEPS / steps)) if len(subset.schema.input_shape) == 3 else 0
+    epochs, steps = schedule(params, subset.schema, len(rows))
     # Small weights make the best start for CD-1. Without enough of it, they would pass no signal to fine-tune.
     spread = 0.3 if epochs * steps >= ENOUGH_STEPS else 1.0
 

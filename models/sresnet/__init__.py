@@ -1,7 +1,5 @@
 """The maxout residual network with stochastic input shortcuts, of Oyedotun et al."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from pydantic import Field, field_validator
@@ -15,8 +13,7 @@ if TYPE_CHECKING:
     import torch
     from torch import nn
 
-    from paceline.models.engine import Engine, State
-    from paceline.models.subsets import Subset
+    from paceline.models.engine import Engine, Option, State
 
 NORM_EPSILON, NORM_MOMENTUM = 1e-5, 0.1  # the defaults of torch's batch norm, for the kernels
 SVM_C = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)
@@ -83,16 +80,16 @@ class SResNetModel(Model[SResNetParams]):
 
         return SResNet(params, schema)
 
-    def initial(self, params: SResNetParams, seed: int, subset: Subset) -> State:
+    def random_state(self, params: SResNetParams, seed: int, schema: Schema) -> State:
         from paceline.models.sresnet.network import initial_state
 
-        return super().initial(params, seed, subset) if self._altered else initial_state(params, subset.schema, seed)
+        return super().random_state(params, seed, schema) if self._altered else initial_state(params, schema, seed)
 
     def engine(self, params: SResNetParams, schema: Schema, slots: int, device: torch.device) -> Engine:
-        from paceline.models.reference import ReferenceEngine
+        from paceline.models.engine import Unavailable
 
         if obstacle := self._obstacle(params, schema, device):
-            return ReferenceEngine(self, params, schema, slots, device, note=obstacle)
+            raise Unavailable(f"the {'simd' if device.type == 'cpu' else 'fused'} engine is not used: {obstacle}")
         if device.type == "cpu":
             from paceline.models.sresnet.simd.engine import SimdEngine
 
@@ -102,32 +99,43 @@ class SResNetModel(Model[SResNetParams]):
         return FusedEngine(params, schema, slots, device)
 
     def slots(self, params: SResNetParams, schema: Schema, device: torch.device) -> int:
-        import torch
-
         from paceline.models.sresnet import coverage
 
-        if device.type != "cuda" or self._obstacle(params, schema, device):
-            return 1  # the other engines take their members in turn, so more would gain nothing
-        torch.cuda.empty_cache()  # what an earlier cohort left counts as free
-        multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
-        free, _ = torch.cuda.mem_get_info(device)
-        return coverage.slots(params, schema, self.size(params, schema), multiprocessors, free)
+        if device.type == "cpu":
+            return 1  # the members would take turns, so more would gain nothing
+        return coverage.slots(params, schema, self.size(params, schema), *coverage.capacity(device))
+
+    def fallbacks(self, params: SResNetParams, schema: Schema, device: torch.device) -> list[Option]:
+        from paceline.models.engine import Option
+        from paceline.models.sresnet import coverage
+        from paceline.models.sresnet.streams import StreamsEngine
+
+        if device.type == "cpu" or self._altered:  # a graph would fix whatever such a module keeps in Python
+            return []
+        return [
+            Option(
+                lambda slots: StreamsEngine(self, params, schema, slots, device),
+                lambda: coverage.stream_slots(params, schema, self.size(params, schema), coverage.capacity(device)[1]),
+            )
+        ]
 
     @property
     def _altered(self) -> bool:
         """Whether a subclass trains something other than what the kernels compute."""
         return any(
-            getattr(type(self), name) is not getattr(SResNetModel, name) for name in ("build", "forward", "loss")
+            getattr(type(self), name) is not getattr(SResNetModel, name)
+            for name in ("build", "forward", "loss", "training_loss")
         )
 
     def _obstacle(self, params: SResNetParams, schema: Schema, device: torch.device) -> str | None:
+        from paceline.models.device import triton_obstacle
         from paceline.models.sresnet import coverage
 
         if self._altered:
             return f"{type(self).__name__} has a network or a loss of its own"
         if device.type == "cpu":
             return coverage.unfit_numba()
-        return coverage.uncovered_shape(params, schema) or coverage.unfit_machine(device)
+        return coverage.uncovered_shape(params, schema) or triton_obstacle(device)
 
     def check(self, params: SResNetParams, schema: Schema) -> None:
         if len(schema.input_shape) != 3:

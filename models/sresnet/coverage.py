@@ -1,8 +1,4 @@
-"""Where the kernels can run, and how many members the fused engine should hold. Nothing here imports Triton."""
-
-import os
-import shutil
-from importlib.util import find_spec
+"""Where the kernels can run, and how many members a GPU should hold. Nothing here imports Triton."""
 
 import torch
 
@@ -10,7 +6,7 @@ from paceline.models.data.dataset import Schema
 from paceline.models.sresnet import SResNetParams
 
 MAX_CHANNELS = 64
-MAX_SLOTS = 32
+MAX_SLOTS, MAX_STREAM_SLOTS = 32, 8
 EVALUATION_BATCHES = 4  # an evaluation pass takes this many batches at once
 # Elements in a first-group map of the whole cohort, per multiprocessor, at which launches stop being the limit.
 # An H100 has 132 multiprocessors, which makes 32 members on USPS and 8 on MNIST.
@@ -25,19 +21,9 @@ def _map_elements(params: SResNetParams, schema: Schema) -> int:
 
 def uncovered_shape(params: SResNetParams, schema: Schema) -> str | None:
     if max(params.width, schema.input_shape[0]) > MAX_CHANNELS:
-        return f"the fused kernels cover up to {MAX_CHANNELS} channels"
+        return f"its kernels cover up to {MAX_CHANNELS} channels"
     if EVALUATION_BATCHES * params.pieces * _map_elements(params, schema) >= 2**30:
-        return "a batch of such images is too large for the fused kernels' 32-bit offsets"
-    return None
-
-
-def unfit_machine(device: torch.device) -> str | None:
-    if not find_spec("triton"):
-        return "Triton is not installed"
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        return "Triton needs a C compiler, and neither gcc nor clang is installed"
-    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
-        return "the fused kernels need an NVIDIA GPU of compute capability 8.0 or more"
+        return "a batch of such images is too large for its kernels' 32-bit offsets"
     return None
 
 
@@ -64,3 +50,14 @@ def slots(params: SResNetParams, schema: Schema, weights: int, multiprocessors: 
     while busy < MAX_SLOTS and busy * _map_elements(params, schema) < BUSY_ELEMENTS * multiprocessors:
         busy *= 2
     return max(1, min(busy, int(MEMORY_SHARE * free_bytes) // member_bytes(params, schema, weights)))
+
+
+def stream_slots(params: SResNetParams, schema: Schema, weights: int, free_bytes: int) -> int:
+    """Autograd keeps about twice as many maps as the kernels do, and in float32."""
+    return max(1, min(MAX_STREAM_SLOTS, int(MEMORY_SHARE * free_bytes) // (4 * member_bytes(params, schema, weights))))
+
+
+def capacity(device: torch.device) -> tuple[int, int]:
+    """The GPU's multiprocessors, and its free bytes."""
+    torch.cuda.empty_cache()  # what an earlier cohort left counts as free
+    return torch.cuda.get_device_properties(device).multi_processor_count, torch.cuda.mem_get_info(device)[0]

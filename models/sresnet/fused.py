@@ -33,6 +33,7 @@ class FusedEngine(Engine):
         dtype: torch.dtype = torch.float16,
     ) -> None:
         self._params, self._regression = params, schema.regression
+        self.rounding = max(self.rounding, torch.finfo(dtype).eps)
         self._stack = Stack(trainable(SResNet(params, schema)), params.optimizer, slots, device)
         self._live = torch.zeros(slots, dtype=torch.int32, device=device)
         self._trunk = Trunk(params, schema, self._stack, self._live, dtype)

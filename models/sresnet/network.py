@@ -65,8 +65,13 @@ class SResNet(nn.Module):
 
     def __init__(self, params: SResNetParams, schema: Schema) -> None:
         super().__init__()
-        self.p_s, self.p_h, self.groups, self.width = params.p_s, params.p_h, params.groups, params.width
-        self._below_p_s, self.below_p_h = masks.threshold(torch.tensor([params.p_s, params.p_h], device="cpu"))
+        self.groups, self.width = params.groups, params.width
+        # As buffers, these can change under a CUDA graph. They follow from the settings, so they are not saved.
+        below_p_s, below_p_h = masks.threshold(torch.tensor([params.p_s, params.p_h]))
+        self.p_s, self.gain, self.below_p_s, self.below_p_h = (
+            nn.Buffer(torch.tensor(float(value)), persistent=False)
+            for value in (params.p_s, 1 / params.p_h, below_p_s, below_p_h)
+        )
         maps, units, size = params.pieces * params.width, params.pieces * params.dense, params.filter_size
         self.layers = nn.ModuleList(
             Layer(nn.Conv2d(inputs, maps, size, padding=size // 2, bias=False), nn.BatchNorm2d(maps), params.pieces)
@@ -80,7 +85,7 @@ class SResNet(nn.Module):
             if weight.dim() > 1:
                 _initialise(weight.detach())
         nn.init.zeros_(self.output.bias)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def features(self, x: Tensor, samples: Tensor | None = None) -> Tensor:
         """The last maps as rows, in (height, width, channel) order: what the SVM head reads."""
@@ -95,7 +100,7 @@ class SResNet(nn.Module):
             for _ in range(blocks):
                 inner = self.layers[number](h, self._dropout(samples, number, h.shape[1:]))
                 h = self.layers[number + 1](inner) + h
-                h = h.add_(x, alpha=self.p_s) if gates is None else h.addcmul_(x, gates[number // 2])  # equation 2
+                h = h.addcmul_(x, self.p_s if gates is None else gates[number // 2])  # equation 2
                 number += 2
         return h.permute(0, 2, 3, 1).flatten(1)
 
@@ -111,13 +116,13 @@ class SResNet(nn.Module):
 
     def gates(self, samples: Tensor) -> Tensor:
         """[blocks, *batch, 1] from the layers' sample keys: 1.0 where an input shortcut is connected."""
-        return masks.kept(samples[2::2], 1, self._below_p_s)
+        return masks.kept(samples[2::2], 1, self.below_p_s)
 
     def _dropout(self, samples: Tensor | None, number: int, shape: tuple[int, ...]) -> Tensor | None:
         """The scaled mask [B, *shape] of a layer's output. Its bits are counted with the channel running fastest."""
-        if samples is None or self.p_h == 1:
+        if samples is None:
             return None
-        mask = masks.kept(samples[number], math.prod(shape), self.below_p_h).mul_(1 / self.p_h)
+        mask = masks.kept(samples[number], math.prod(shape), self.below_p_h).mul_(self.gain)
         return mask.view(-1, *shape[1:], shape[0]).movedim(-1, 1)
 
 

@@ -107,6 +107,7 @@ def of_study(summary: Mapping[str, Any], beat: float) -> Record:
         test = best.get("test_error") or {}
         files["summary.json"] = {name: value for name, value in summary.items() if name != "mlflow"}
         tags |= {"paceline.best_trial": best.get("number", ""), "paceline.engine": summary["engine"] or ""}
+        tags |= {"paceline.notes": "\n".join(summary["notes"])} if summary["notes"] else {}
         figures = {f"trials_{name}": count for name, count in summary["counts"].items()}
         figures |= {f"best_{name}": value for name, value in best.get("metrics", {}).items()}
         figures |= {"test_error": test.get("mean")} | {f"test_error_{n}": test.get(n) for n in ("sd", "ensemble")}

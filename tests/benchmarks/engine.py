@@ -15,8 +15,11 @@ import numpy as np
 import psutil
 import torch
 
-from paceline.models.cohort import Cohort, Member, diverged, run_and_capture
+from paceline.models.cohort import Member, diverged
 from paceline.models.data.dataset import Dataset, Schema
+from paceline.models.device import prepare
+from paceline.models.graphs import Graph
+from paceline.models.selection import Selector
 from paceline.models.sresnet import SResNetModel, SResNetParams
 from paceline.models.subsets import DeviceData
 from tests.benchmarks.peers import PeerNet, trainer
@@ -37,23 +40,36 @@ ETA = 0.01
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_MMAP_THRESHOLD_": str(2**31 - 1)}
 
 
-def cohort(input_shape, params, slots=None):
-    """Whole epochs, with their shuffling and their batches gathered from the data, but no validation."""
+def network(shape, tiny):
+    input_shape, settings = SHAPES[shape]
+    return input_shape, SResNetParams(eta=ETA, **settings | ({"depth": 4, "batch_size": 8} if tiny else {}))
+
+
+def make_cohort(input_shape, params, slots=None):
     model, schema = SResNetModel(), Schema(input_shape, tuple(range(10)))
-    rows, random = params.batch_size * (49 if CUDA else max(2, 200 // params.depth)), np.random.default_rng(0)
+    steps = 2 if params.depth == 4 else 49 if CUDA else max(2, 200 // params.depth)  # depth 4 is a rehearsal
+    rows, random = params.batch_size * steps, np.random.default_rng(0)
     dataset = Dataset(
         schema, random.standard_normal((rows, *input_shape), np.float32), random.integers(10, size=rows), rows
     )
-    slots = slots or model.slots(params, schema, DEVICE)
-    members = Cohort(model, Member(params, 0), DeviceData(dataset, "standard", DEVICE), slots)
+    selector, like = Selector(model, DeviceData(dataset, "standard", prepare(CUDA))), Member(params, 0)
+    selection = selector.select(like)
+    slots = slots or selection.option.slots()
+    members = selector.cohort(like, slots)
     for seed in range(slots):
         members.add(Member(params, seed))
-    print(f"  ({members.engine.name} engine, K={slots}; {members.engine.note or 'as chosen by default'})", flush=True)
+    print(f"  ({members.engine.name} engine, K={slots})", *selection.notes, sep="\n  ", flush=True)
+    return members
+
+
+def cohort(input_shape, params, slots=None):
+    """Whole epochs, with their shuffling and their batches gathered from the data, but no validation."""
+    members = make_cohort(input_shape, params, slots)
 
     def epoch():
         assert not any(map(diverged, members.train_epoch().values()))
 
-    return epoch, slots * members.steps
+    return epoch, members.slots * members.steps
 
 
 def peer(input_shape, params, bf16=False, compiled=False):
@@ -73,12 +89,12 @@ def graphs(input_shape, params, streams, compiled):
     """Several networks in one process, each a CUDA graph on a stream of its own."""
     steps = [peer(input_shape, params, bf16=True, compiled=compiled)[0] for _ in range(streams)]
     # A graph does not keep the tensors that it reads alive; `step` does.
-    lanes = [(run_and_capture(step), torch.cuda.Stream(), step) for step in steps]
+    lanes = [(Graph(), torch.cuda.Stream(), step) for step in steps]
 
     def replay():
-        for graph, stream, _ in lanes:
+        for graph, stream, step in lanes:
             with torch.cuda.stream(stream):
-                graph.replay()
+                graph.run(step)
 
     return replay, streams
 
@@ -91,7 +107,7 @@ def on_threads(count, make):
 def measure(make, seconds, barrier):
     """Returns member-steps a second and peak memory in GiB: what torch reserved on a GPU, else the process's."""
     torch.set_num_threads(1)
-    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
     wait = torch.cuda.synchronize if CUDA else lambda: None
     try:
         work, steps = make()
@@ -153,7 +169,9 @@ def main():
     parser.add_argument("shapes", nargs="*", default=["usps"], help=f"of {', '.join(SHAPES)}")
     parser.add_argument("--seconds", type=float, default=5, help="of timing for each method")
     parser.add_argument("--slots", type=int, help="K; by default what a study would choose")
-    parser.add_argument("--processes", type=int, default=12 if CUDA else psutil.cpu_count(), help="sharing the device")
+    parser.add_argument(
+        "--processes", type=int, default=12 if CUDA else os.process_cpu_count(), help="sharing the device"
+    )
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=CUDA, help="add torch.compile")
     parser.add_argument("--tiny", action="store_true", help="a smoke test")
     options = parser.parse_args()
@@ -162,8 +180,7 @@ def main():
 
     print(f"{torch.cuda.get_device_name() if CUDA else 'CPU'}, torch {torch.__version__}")
     for shape in options.shapes:
-        input_shape, settings = SHAPES[shape]
-        params = SResNetParams(eta=ETA, **settings | ({"depth": 8, "batch_size": 8} if options.tiny else {}))
+        input_shape, params = network(shape, options.tiny)
         print(f"\n{shape}: {input_shape}, depth {params.depth}, width {params.width}, batch {params.batch_size}")
         print(f"{'method':46}{'member-steps/s':>15}{'paceline is':>13}{'peak GiB':>10}", flush=True)
         rates, peers = [], []

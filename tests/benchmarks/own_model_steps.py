@@ -2,15 +2,16 @@
 
 import argparse
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from paceline.models import registry
-from paceline.models.cohort import run_and_capture
 from paceline.models.custom import engines
 from paceline.models.data.dataset import Schema
 from paceline.models.engine import Batch
+from paceline.models.graphs import Graph
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -18,7 +19,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 def seconds(step, device, duration):
     """The least time of one call. On a CPU it is this thread's own, which other processes disturb less."""
     clock, best = time.perf_counter if device.type == "cuda" else time.thread_time, float("inf")
-    step()
+    for _ in range(Graph.REAL_STEPS):
+        step()
     end = clock() + duration
     while (start := clock()) < end or best == float("inf"):
         step()
@@ -46,7 +48,7 @@ def lock_step(kind, slots, model, params, schema, x, y):
     key = torch.arange(slots, dtype=torch.int32, device=x.device)
     batch = Batch(torch.stack([x] * slots), torch.stack([y] * slots), key * 0 + params.eta, key, key)
     if engine.capturable:
-        return run_and_capture(lambda: engine.step(batch)).replay
+        return partial(Graph().run, lambda: engine.step(batch))
     return lambda: engine.step(batch)
 
 

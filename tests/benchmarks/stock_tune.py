@@ -20,7 +20,8 @@ from torch import nn
 from torch.nn import functional
 
 from examples import benchmark_nets
-from paceline.models.cohort import EVALUATION_ROWS, run_and_capture
+from paceline.models.cohort import EVALUATION_ROWS
+from paceline.models.graphs import Graph
 from paceline.models.home import home
 from paceline.models.params import Params
 from paceline.models.schedule import learning_rates
@@ -63,7 +64,7 @@ class Trial(tune.Trainable):
     def reset_config(self, new_config):
         config = self.defaults | new_config
         self.params = params = Params(**{name: config[name] for name in Params.model_fields})
-        self.graph, self.net, self.epoch = None, self.build(config).to(self.device), 0
+        self.graph, self.net, self.epoch = Graph(), self.build(config).to(self.device), 0
         self.train_step, self.optimizer = trainer(
             self.net, 0.0, params.momentum, params.lambda1, params.lambda2, bf16=self.graphed
         )
@@ -100,10 +101,7 @@ class Trial(tune.Trainable):
     def _replay(self, rows, eta):
         self.rows.copy_(rows)
         self.eta.fill_(eta)
-        if self.graph is None:
-            self.graph = run_and_capture(self._capturable)
-        else:
-            self.graph.replay()
+        self.graph.run(self._capturable)
 
     def _capturable(self):
         """A graph would freeze the optimizer's rate, so that stays 0, and the weights move by a rate in a tensor."""

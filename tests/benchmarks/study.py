@@ -101,14 +101,18 @@ def share_of_engine(spec, summary):
     return summary["epochs"] * (dataset.train_size // params.batch_size) / summary["elapsed"] / alone
 
 
+def sized(name, device, tiny):
+    case = CASES[name]
+    changes = [*case.changes, f"name={name}", f"resources.device={device}"]
+    size = Size(next(iter(case.sizes.values())).target, 2, 2) if tiny else case.sizes[device]
+    if tiny:
+        changes += ["data=digits", *["params.depth=4"] * name.startswith(("digits", "usps"))]
+    return read_spec(case.preset, [*changes, f"params.epochs={size.epochs}"])[0], size
+
+
 def compare(name, device, options):
     """Returns how many times as fast as the best stock Tune paceline is, if the case has a peer."""
-    case = CASES[name]
-    size, changes = case.sizes[device], [*case.changes, f"name={name}", f"resources.device={device}"]
-    if options.tiny:
-        size = Size(size.target, 2, 2)
-        changes += ["data=digits", *["params.depth=4"] * (name in ("digits", "usps-short", "usps", "usps-full"))]
-    spec, _ = read_spec(case.preset, [*changes, f"params.epochs={size.epochs}"])
+    spec, size = sized(name, device, options.tiny)
     load(spec.data)  # no side pays for the download
     print(f"\n{name}, on the {device.upper()}")
     print(f"{'':38}{'trials':>7}{'epochs':>8}{'seconds':>9}{'trials/h':>10}{'epochs/s':>10}{'best loss':>11}")
@@ -118,7 +122,7 @@ def compare(name, device, options):
 
     seconds, ours, summary = typical("paceline", spec, size.trials, "paceline", "run", "--json")
     if size.target is None:
-        print(f"From the start to the exported model: {seconds / 60:.1f} minutes (target 3)")
+        print(f"From the start to the exported model: {seconds / 60:.1f} minutes")
         return None
 
     def best_peer(trials, settings):

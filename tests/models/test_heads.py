@@ -6,6 +6,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 
+from paceline.models import svm
 from paceline.models.engine import OPTIMIZER
 from paceline.models.heads import export_members, score_heads
 from paceline.models.subsets import Rows
@@ -15,7 +16,9 @@ HEADS = ("softmax", "svm@0.01", "svm@0.0001", "standardised_svm@0.1")
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_each_member_is_fitted_and_scored_on_its_own_fold(device):
+def test_each_member_is_fitted_and_scored_on_its_own_fold(device, card):
+    if card:
+        card.capability = 7, 5  # Triton's interpreter would take a minute
     cohort, metrics = trained.classifier(rows=[Rows(3, fold) for fold in range(3)], device=device)
     for slot, scores in zip([2, 0], score_heads(cohort, [2, 0], HEADS), strict=True):
         (x, y), held = (
@@ -32,6 +35,21 @@ def test_each_member_is_fitted_and_scored_on_its_own_fold(device):
         }
         expected = {name: 1 - reference.fit(x, y).score(*held) for name, reference in references.items()}
         assert scores == pytest.approx(expected | {"softmax": metrics[slot]["val_error"]})
+
+
+@pytest.mark.pretend(capability=(7, 5))
+def test_svm_that_the_gpu_has_no_room_for_is_fitted_on_the_cpu(monkeypatch):
+    cohort, _ = trained.classifier(device="cuda")
+    expected, fit, places = score_heads(cohort, [0, 1], HEADS[:2]), svm.fit, []
+
+    def cramped(features, *arguments):
+        places.append(features.device.type)
+        if features.is_cuda:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return fit(features, *arguments)
+
+    monkeypatch.setattr(svm, "fit", cramped)
+    assert score_heads(cohort, [0, 1], HEADS[:2]) == expected and places == ["cuda", "cpu"]
 
 
 def test_diverged_member_scores_infinity_and_leaves_its_neighbour_unchanged():

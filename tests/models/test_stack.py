@@ -3,7 +3,7 @@ import torch
 
 from paceline.models.engine import Batch
 from paceline.models.params import Params
-from paceline.models.stack import Stack
+from paceline.models.stack import Stack, _update, _update_kernel
 
 MEMBERS = [
     Params(eta=0.01, momentum=0.9, lambda1=1e-2, lambda2=0.1),
@@ -23,17 +23,20 @@ def torch_optimizer(name, params, own):
     return torch.optim.SGD(groups, params.eta, params.momentum)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.triton])])
 @pytest.mark.parametrize("name", ["sgd", "adamw"])
-def test_updates_equal_torch_optim_across_a_reload(name):
+def test_updates_equal_torch_optim_across_a_reload(name, device):
+    device = torch.device(device)
+    assert device.type == "cpu" or _update_kernel(device) is not _update
     torch.manual_seed(0)
-    stack, alone = Stack(weights(), name, 2, torch.device("cpu")), [weights(), weights()]
+    stack, alone = Stack(weights(), name, 2, device), [weights(), weights()]
     optimizers = [torch_optimizer(name, params, own) for params, own in zip(MEMBERS, alone, strict=True)]
     stack.moments["velocity"].fill_(torch.nan)  # what a diverged member leaves
     for slot, params in enumerate(MEMBERS):
         stack.load(slot, params, alone[slot])
     for step in range(8):
         if step == 4:
-            states, stack = [stack.state(0), stack.state(1)], Stack(weights(), name, 2, torch.device("cpu"))
+            states, stack = [stack.state(0), stack.state(1)], Stack(weights(), name, 2, device)
             for slot, params in enumerate(MEMBERS):
                 stack.load(slot, params, states[slot])
         for slot, params in enumerate(MEMBERS):
@@ -41,6 +44,14 @@ def test_updates_equal_torch_optim_across_a_reload(name):
                 stack.views(stack.grads)[key][slot] = grad
                 alone[slot][key].grad = grad + (key == "filter") * params.lambda1 * alone[slot][key].sign()
             optimizers[slot].step()
-        stack.update(Batch(None, None, torch.tensor([p.eta for p in MEMBERS]), torch.tensor([step, step]), None))
+        stack.update(
+            Batch(
+                None,
+                None,
+                torch.tensor([p.eta for p in MEMBERS], device=device),
+                torch.tensor([step, step], device=device),
+                None,
+            )
+        )
     for slot, own in enumerate(alone):
         torch.testing.assert_close({key: stack.state(slot)[key] for key in own}, own, rtol=0, atol=2e-6)

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 
 from paceline.models import registry
-from paceline.models.cohort import Cohort, Member
+from paceline.models.cohort import Member
 from paceline.models.data.dataset import Dataset, Schema, Split
 from paceline.models.data.loading import load
+from paceline.models.selection import Selector
 from paceline.models.subsets import DeviceData, Rows
 
 NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
@@ -34,7 +35,8 @@ def train(name, dataset, rows=None, device="cpu", **settings):
     """A cohort with a member for each of `rows` (by default two) and one empty slot, and its last metrics."""
     model = registry.find(name)
     members = [Member(model.params(**settings), seed, own) for seed, own in enumerate(rows or [Rows()] * 2)]
-    cohort = Cohort(model, members[0], DeviceData(dataset, model.scaling, torch.device(device)), len(members) + 1)
+    selector = Selector(model, DeviceData(dataset, model.scaling, torch.device(device)))
+    cohort = selector.cohort(members[0], len(members) + 1)
     for member in members:
         cohort.add(member)
     return cohort, [cohort.train_epoch() for _ in range(members[0].params.epochs)][-1]

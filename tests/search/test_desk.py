@@ -1,7 +1,8 @@
 import pytest
 
 from paceline.search.desk import STILLBIRTHS, Desk
-from paceline.search.messages import Lost, Request, StudyFailed
+from paceline.search.messages import Lost, Request, StudyFailed, Unusable
+from paceline.search.placement import Placement
 from tests.search.simulation import Simulation, spec_of
 
 
@@ -29,3 +30,14 @@ def test_many_workers_may_die_together_as_they_start_but_not_one_again_and_again
     desk.serve([Lost(f"seat-{number}", "its node left") for number in range(64)])
     with pytest.raises(StudyFailed, match="keep dying as they start: no memory"):
         desk.serve([Lost("a", "no memory")] * STILLBIRTHS)
+
+
+def test_study_leaves_the_gpus_only_when_none_of_them_can_be_used():
+    left = []
+    desk = Desk(Simulation(spec_of(budget={"trials": 1})).coordinator, lambda: left.append(True))
+    assert given(desk, Placement(True, 1, 2, 2), Request("a/1", [], 1), Unusable("a/1", "its driver is old")) == [
+        "trial-0"
+    ]
+    assert given(desk, Request("b/1", [], 1)) == ["trial-0"] and not left
+    assert given(desk, Unusable("b/1", "so is this one"), Request("c/1", [], 1)) == [] and left == [True]
+    assert given(desk, Placement(False, 1, 2, 2), Request("d/1", [], 1)) == ["trial-0"]

@@ -41,9 +41,15 @@ def test_c_is_chosen_by_validation_error_whatever_the_test_labels(small, monkeyp
     scores, score_heads = [], heads.score_heads
     monkeypatch.setattr(heads, "score_heads", lambda *args: scores.append(score_heads(*args)) or scores[-1])
     table = reproduce("usps", seeds=1)
-    assert [row.head.partition("@")[0] for row in table.rows] == ["softmax", "softmax", "svm", "standardised_svm"]
+    assert [row.head.partition("@")[0] for row in table.rows] == ["softmax"] * 2 + [
+        "softmax",
+        "svm",
+        "standardised_svm",
+    ] * 2
+    assert [row.head for row in table.rows[5:]] == [row.head for row in table.rows[2:5]]
+    assert all(row.name.endswith("refit on all 600") for row in table.rows[5:])
     ((validation,),) = scores
-    for row in table.rows[2:]:
+    for row in table.rows[3:5]:
         rivals = [error for name, error in validation.items() if name.startswith(row.head.partition("@")[0])]
         assert validation[row.head] == min(rivals) < max(rivals)
     small.y[:] = (small.y + 1) % 10
@@ -67,22 +73,29 @@ def test_interrupted_run_goes_on_to_the_same_table(small, monkeypatch, home):
     with pytest.raises(KeyboardInterrupt):
         reproduce("usps", 2, 2)
     assert reproduce("usps", 2, 2) == expected
-    assert len(calls) == 3 * 2 * 2 + 1  # networks x seeds x epochs, and the epoch that was cut
+    assert len(calls) == 4 * 2 * 2 + 1  # networks x seeds x epochs, and the epoch that was cut
     assert not [path for path in home.rglob("*") if path.is_file()]
 
 
 def test_dbn_table_has_a_row_for_each_fine_tuning_and_progress_stays_off_stdout(small, capsys):
     table = reproduce("mnist-dbn", seeds=2, epochs=3)
     assert [(row.paper, row.seeds, row.epochs) for row in table.rows] == [
-        (0.0168, 2, 3),
-        (0.0157, 2, 3),
-        (0.0959, 2, 3),
+        (paper, 2, 3) for paper in (0.0168, 0.0157, 0.0959, None, None, None)
     ]
+    assert [row.name for row in table.rows[3:]] == [f"{row.name}, ensemble" for row in table.rows[:3]]
     assert all(row.mean < 0.5 for row in table.rows)
-    assert table.render().count("shortened") == 3
+    assert table.render().count("shortened") == 6
     printed = capsys.readouterr()
     assert printed.out == ""
     assert "epoch 3 of 3" in printed.err
+
+
+def test_a_network_trained_alone_gives_the_rows_that_it_has_in_the_whole_table(small):
+    whole = reproduce("usps", 1, 1).rows
+    assert reproduce("usps", 1, 1, ["sresnet"]).rows == whole[1:2]
+    assert reproduce("usps", 1, 1, ["refit"]).rows == whole[2:]  # it needs the C of the maxout network
+    with pytest.raises(InputError, match="did you mean maxout"):
+        reproduce("usps", only=["max-out"])
 
 
 def test_table_shows_percentages_and_labels_only_shortened_rows():

@@ -1,11 +1,15 @@
 """The worker's side, with real networks and no Ray."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from paceline.models import svm
 from paceline.models.data.loading import load
 from paceline.models.reference import ReferenceEngine
 from paceline.models.sresnet import SResNetModel
+from paceline.models.sresnet.simd.engine import SimdEngine
 from paceline.search import training as module
 from paceline.search.messages import Assignment, Reply
 from paceline.search.store import Store
@@ -37,6 +41,13 @@ def alone(assignment):
     return finish(start([assignment], cohort=1))[assignment.key]
 
 
+class Cramped(ReferenceEngine):
+    def step(self, batch):
+        if self._slots * next(iter(self._modules.values())).width > 4:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return super().step(batch)
+
+
 class Limited(SResNetModel):
     """On a device with room for a total width of 4, and with a bug at p_s = 0."""
 
@@ -45,9 +56,10 @@ class Limited(SResNetModel):
 
     def engine(self, params, schema, slots, device):
         self.sizes.append(slots)
-        if slots * params.width > 4:
-            raise torch.OutOfMemoryError("CUDA out of memory")
-        return ReferenceEngine(self, params, schema, slots, device)
+        return Cramped(self, params, schema, slots, device)
+
+    def plain_engine(self):
+        return Cramped
 
     def forward(self, module, x, key):
         if module.p_s == 0:
@@ -69,7 +81,7 @@ def test_cohort_grows_and_shrinks_with_demand_without_changing_a_result():
     training.train_epoch()
     training.apply(Reply(assignments=[trial(n, width=1, epochs=1) for n in (1, 2, 3)]))
     assert finish(training)["trial-0"] == alone(trial(0, width=1, epochs=7))
-    assert model.sizes == [1, 4, 1]
+    assert model.sizes == [1, 1, 4, 1]  # the first is the check's
 
 
 def test_out_of_memory_shrinks_the_cohort_and_only_a_trial_too_large_alone_fails():
@@ -88,10 +100,36 @@ def test_trial_that_raises_or_diverges_ends_alone():
     assert (reports["trial-2"].end, len(reports["trial-2"].curve)) == ("diverged", 1)
 
 
+def test_trial_that_its_engine_fails_goes_on_as_the_plain_module(monkeypatch):
+    step = SimdEngine.step
+    monkeypatch.setattr(SimdEngine, "step", lambda self, batch: 1 / 0 if batch.step.max() > 2 else step(self, batch))
+    training = start([trial(0)], SResNetModel())
+    report = finish(training)["trial-0"]
+    (note,) = training.request("w").notes
+    monkeypatch.setattr("numba.config.DISABLE_JIT", 1)
+    assert report == finish(start([trial(0)], SResNetModel()))["trial-0"] and report.end == "complete"
+    assert note.startswith("a trial went on as the plain module") and "ZeroDivisionError" in note
+
+
+def test_heads_that_run_out_of_memory_are_fitted_again_in_a_smaller_cohort(monkeypatch):
+    assignments = [replace(trial(number, epochs=1, svm_c=0.01), kind="confirm") for number in range(2)]
+    expected, fit = {assignment.key: alone(assignment) for assignment in assignments}, svm.fit
+
+    def cramped(features, *arguments):
+        if len(features) > 1:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return fit(features, *arguments)
+
+    monkeypatch.setattr(svm, "fit", cramped)
+    training = start(assignments)
+    assert finish(training) == expected and len(expected["trial-0"].heads) == 3
+    assert training.request("w").notes == {"the device ran out of memory, so the cohort was made smaller"}
+
+
 def test_folds_are_members_of_one_cohort_and_their_scores_are_averaged():
     model = Limited()
     report = finish(start([trial(0, width=1)], model, cohort=1, folds=3))["trial-0"]
-    assert (model.sizes, report.end) == ([3], "complete")
+    assert (model.sizes, report.end) == ([1, 3], "complete")
     errors = report.curve[-1]["val_error"] * len(DATASET.y)  # three folds of 479 rows: each row is scored once
     assert errors == pytest.approx(round(errors), abs=1e-3)
 

@@ -1,4 +1,7 @@
-"""All that lies between two convolutions, in one pass: batch norm, maxout or a rectifier, dropout, shortcuts."""
+"""All that lies between two convolutions, in one pass: batch norm, maxout or a rectifier, dropout, shortcuts.
+
+The unpadded `width` is no constant of these kernels, so all widths that pad to one size share their compilations.
+"""
 
 from typing import NamedTuple
 
@@ -50,17 +53,17 @@ def _multiplier(index):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _dropout(key, keep, pixel, c, AREA: tl.constexpr, WIDTH: tl.constexpr):  # type: ignore[no-untyped-def]
+def _dropout(key, keep, pixel, c, width, AREA: tl.constexpr):  # type: ignore[no-untyped-def]
     """The scaled mask, with the bits of `masks.keep_mask`. Elements are numbered as if there were no padding."""
     sample = _scramble(_multiplier(pixel // AREA) ^ tl.load(key).to(tl.uint32))
-    draw = sample[:, None] * _multiplier((pixel % AREA * WIDTH)[:, None] + c[None, :])
+    draw = sample[:, None] * _multiplier((pixel % AREA * width)[:, None] + c[None, :])
     return tl.where(draw.to(tl.int32).to(tl.float32) < tl.load(keep), tl.load(keep + 1), 0.0)
 
 
-@triton.jit(do_not_specialize_on_alignment=["key"])
+@triton.jit(do_not_specialize=["width"], do_not_specialize_on_alignment=["key"])
 def _activate(  # type: ignore[no-untyped-def]
-    live, z, out, moments, affine, key, keep, identity, images, gates, pixels,
-    AREA: tl.constexpr, WIDTH: tl.constexpr, C: tl.constexpr, PIECES: tl.constexpr, COLOURS: tl.constexpr,
+    live, z, out, moments, affine, key, keep, identity, images, gates, pixels, width,
+    AREA: tl.constexpr, C: tl.constexpr, PIECES: tl.constexpr, COLOURS: tl.constexpr,
     TILE: tl.constexpr,
 ):  # fmt: skip
     slot = tl.program_id(1).to(tl.int64)
@@ -80,14 +83,14 @@ def _activate(  # type: ignore[no-untyped-def]
         rival = (tl.load(piece + C, mask=valid, other=0.0).to(tl.float32) - mean) * inverse_sd * gamma + beta
     y = tl.maximum(y, rival, propagate_nan=tl.PropagateNan.ALL)  # equation 3
     if key is not None:
-        y *= _dropout(key + slot, keep + slot * 2, pixel, c, AREA, WIDTH)
+        y *= _dropout(key + slot, keep + slot * 2, pixel, c, width, AREA)
     if identity is not None:  # equation 2
         images += slot * pixels * COLOURS
         gate = tl.load(gates + slot * (pixels // AREA) + pixel // AREA, mask=pixel < pixels, other=0.0)
         y += tl.load(identity + slot * pixels * C + at, mask=valid, other=0.0)
         for colour in tl.static_range(COLOURS):
             image = tl.load(images + pixel * COLOURS + colour, mask=pixel < pixels, other=0.0) * gate
-            y += image[:, None] * ((c % COLOURS == colour) & (c < WIDTH)).to(tl.float32)[None, :]
+            y += image[:, None] * ((c % COLOURS == colour) & (c < width)).to(tl.float32)[None, :]
     tl.store(out + slot * pixels * C + at, y.to(out.dtype.element_ty), mask=valid)
 
 
@@ -97,10 +100,10 @@ def _through_norm(grad, normal, sums, c, pixels, MAPS: tl.constexpr):  # type: i
     return grad - (tl.load(sums + MAPS + c) / pixels)[None, :] - normal * (tl.load(sums + c) / pixels)[None, :]
 
 
-@triton.jit(do_not_specialize_on_alignment=["key"])
+@triton.jit(do_not_specialize=["width"], do_not_specialize_on_alignment=["key"])
 def _activate_backward(  # type: ignore[no-untyped-def]
-    live, z, grad_out, sums, moments, affine, key, keep, pixels,
-    AREA: tl.constexpr, WIDTH: tl.constexpr, C: tl.constexpr, PIECES: tl.constexpr, SUM: tl.constexpr,
+    live, z, grad_out, sums, moments, affine, key, keep, pixels, width,
+    AREA: tl.constexpr, C: tl.constexpr, PIECES: tl.constexpr, SUM: tl.constexpr,
     TILES: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """With SUM, adds the gradients of gamma and beta to `sums`. Without, uses them to overwrite z with its gradient."""
@@ -119,12 +122,12 @@ def _activate_backward(  # type: ignore[no-untyped-def]
         mean1, inverse_sd1, gamma1, beta1 = _channels(moments, affine, C + c, MAPS)
     zero = tl.zeros((TILE, C), tl.float32)
     grad_gamma0, grad_beta0, grad_gamma1, grad_beta1 = zero, zero, zero, zero
-    for tile in tl.static_range(TILES):
+    for tile in range(TILES):  # unrolled, it would spill registers
         pixel = (tl.program_id(0) * TILES + tile) * TILE + tl.arange(0, TILE)
         valid, piece = (pixel < pixels)[:, None], z + (pixel[:, None] * MAPS + c[None, :])
         grad = tl.load(grad_out + pixel[:, None] * C + c[None, :], mask=valid, other=0.0).to(tl.float32)
         if key is not None:
-            grad *= _dropout(key + slot, keep + slot * 2, pixel, c, AREA, WIDTH)
+            grad *= _dropout(key + slot, keep + slot * 2, pixel, c, width, AREA)
         normal0 = (tl.load(piece, mask=valid, other=0.0).to(tl.float32) - mean0) * inverse_sd0
         if PIECES == 2:
             normal1 = (tl.load(piece + C, mask=valid, other=0.0).to(tl.float32) - mean1) * inverse_sd1
@@ -159,7 +162,7 @@ def forward(
     area = rows * columns if dropout or shortcuts else 1  # unused otherwise, so all sizes share one compilation
     _activate[triton.cdiv(pixels, tile), slots](
         live, z, out, *norm, *(dropout or [None] * 2), *(shortcuts or [None] * 3), pixels,
-        area, width, padded, pieces, shortcuts.images.shape[-1] if shortcuts else 0, tile,
+        width, area, padded, pieces, shortcuts.images.shape[-1] if shortcuts else 0, tile, enable_fp_fusion=True,
     )  # fmt: skip
     return out
 
@@ -173,6 +176,7 @@ def backward(
     for summing, tiles in (True, TILES_PER_SUM), (False, 1):
         _activate_backward[triton.cdiv(pixels, tiles * tile), slots](
             live, z, grad_out, grad_affine, *norm, *(dropout or [None] * 2), pixels,
-            rows * columns if dropout else 1, width, padded, z.shape[-1] // padded, summing, tiles, tile,
+            width, rows * columns if dropout else 1, padded, z.shape[-1] // padded, summing, tiles, tile,
+            enable_fp_fusion=True,
         )  # fmt: skip
     return z

@@ -76,9 +76,10 @@ def _launch(
     slots, batch, height, width, inputs = x.shape
     pixels, outputs = batch * height * width, filters.shape[3 if backward else 4]
     out = x.new_empty(slots, batch, height, width, outputs)
-    _convolve[triton.cdiv(pixels, PIXELS), slots](
-        live, x, filters, out, add, moments, pixels, height, width, inputs, outputs, filters.shape[1], backward, PIXELS,
-        num_warps=_warps(inputs, outputs),
+    tile = PIXELS if inputs * outputs <= 4096 else PIXELS // 2  # or the widest layers would spill registers
+    _convolve[triton.cdiv(pixels, tile), slots](
+        live, x, filters, out, add, moments, pixels, height, width, inputs, outputs, filters.shape[1], backward, tile,
+        num_warps=_warps(inputs, outputs), enable_fp_fusion=True,
     )  # fmt: skip
     return out
 
@@ -104,5 +105,6 @@ def add_filter_gradient(live: Tensor, x: Tensor, grad_z: Tensor, out: Tensor) ->
     tile = PIXELS if outputs <= 64 and x.dtype == torch.float16 else PIXELS // 2  # to fit in shared memory
     chunk = min(CHUNK, triton.cdiv(pixels, tile) * tile)
     _filter_gradient[triton.cdiv(size * size * inputs, FILTER_ROWS), triton.cdiv(pixels, chunk), slots](
-        live, x, grad_z, out, pixels, height, width, inputs, outputs, size, FILTER_ROWS, chunk, tile, num_warps=4
-    )
+        live, x, grad_z, out, pixels, height, width, inputs, outputs, size, FILTER_ROWS, chunk, tile,
+        num_warps=4, enable_fp_fusion=True,
+    )  # fmt: skip

@@ -41,7 +41,7 @@ def _launch(live: Tensor, x: Tensor, pooled: Tensor, grad_x: Tensor | None) -> N
     slots, batch, height, width, channels = x.shape
     tile = ELEMENTS // channels
     _pool[triton.cdiv(pooled.shape[1:4].numel(), tile), slots](
-        live, x, pooled, grad_x, batch, height, width, channels, tile
+        live, x, pooled, grad_x, batch, height, width, channels, tile, enable_fp_fusion=True
     )
 
 

@@ -43,7 +43,7 @@ class SimdEngine(ReferenceEngine):
         return {name.removeprefix("plain."): tensor for name, tensor in super().state(slot).items()}
 
     def _differentiate(self, module: Any, x: Tensor, y: Tensor, key: Tensor) -> Tensor:
-        return module.differentiate(x, key, lambda outputs: self._model.loss(outputs, y))
+        return module.differentiate(x, key, lambda outputs: self._model.training_loss(module.plain, outputs, y))
 
 
 class _Network(nn.Module):
@@ -55,7 +55,7 @@ class _Network(nn.Module):
         self._layers = [Layer(layer, threads) for layer in (*plain.layers, plain.dense)]
         largest = max(math.prod(input_shape[1:]) * plain.width, self._layers[-1].units)
         self._multipliers = masks.multipliers(largest, torch.device("cpu")).numpy()
-        self._below_p_h = plain.below_p_h.item()
+        self._p_s, self._gain, self._below_p_h = (kept.item() for kept in (plain.p_s, plain.gain, plain.below_p_h))
 
     def features(self, x: Tensor) -> Tensor:
         return torch.from_numpy(maps.to_rows(self._trunk(x, self._begin(len(x))), len(x)))
@@ -88,11 +88,11 @@ class _Network(nn.Module):
         real = (np.arange(samples + -samples % LANES) < samples).astype(np.float32).reshape(-1, LANES)
         keep_all = Dropout(NO_KEYS, self._multipliers, 0.0, real)
         if key is None:
-            return _Pass(samples, False, keep_all, [keep_all] * count, np.stack([real * plain.p_s] * count), [])
+            return _Pass(samples, False, keep_all, [keep_all] * count, np.stack([real * self._p_s] * count), [])
         layer_keys = masks.derive(key.numpy()[None], np.arange(count, dtype=np.int32))
         keys = masks.sample_keys(layer_keys, real.size).reshape(count, -1, LANES)
         gates = plain.gates(torch.from_numpy(keys)).numpy()[..., 0] * real
-        gain = real / plain.p_h
+        gain = real * self._gain
         dropouts = [Dropout(own, self._multipliers, self._below_p_h, gain) for own in keys]
         return _Pass(samples, True, keep_all, dropouts, gates, [])
 

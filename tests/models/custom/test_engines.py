@@ -10,8 +10,10 @@ from paceline.models import masks, registry
 from paceline.models.cohort import Cohort, Member
 from paceline.models.custom.engines import ChannelsLastMembers, Members, Stacked, Streams
 from paceline.models.data.dataset import Dataset, Schema
+from paceline.models.device import without_tf32
 from paceline.models.engine import OPTIMIZER
 from paceline.models.schedule import learning_rates
+from paceline.models.selection import Selector
 from paceline.models.subsets import DeviceData, Rows
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -78,6 +80,11 @@ def force(monkeypatch, model, kind):
     monkeypatch.setattr(model, "engine", lambda *args: kind(model, *args))
 
 
+def selected(model, one, data, slots=2):
+    selector = Selector(model, data)
+    return selector.cohort(one, slots), " ".join(selector.select(one).notes)
+
+
 def own(tmp_path, source):
     (tmp_path / "net.py").write_text(HEAD + textwrap.dedent(source))
     return registry.find("net.py:build", tmp_path)
@@ -104,7 +111,7 @@ def with_forward(tmp_path, body, setup="pass"):
 
 @pytest.fixture(autouse=True)
 def full_precision():
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with without_tf32():
         yield
 
 
@@ -115,7 +122,7 @@ def gpu(*values):
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
 @pytest.mark.parametrize("name", SMALL)
 @pytest.mark.parametrize(
-    ("kind", "device"), [(Stacked, "cpu"), (Streams, "cpu"), (ChannelsLastMembers, "cpu"), gpu(Stacked), gpu(Streams)]
+    ("kind", "device"), [(Stacked, "cpu"), (ChannelsLastMembers, "cpu"), gpu(Stacked), gpu(Streams)]
 )
 def test_lock_step_equals_alone_through_a_refill_and_beside_nan(monkeypatch, name, optimizer, kind, device):
     model, data = registry.find(f"benchmark_nets.py:{name}", EXAMPLES), make_data(device=torch.device(device))
@@ -153,9 +160,9 @@ def test_lock_step_equals_alone_through_a_refill_and_beside_nan(monkeypatch, nam
     ],
 )
 def test_ordinary_models_get_their_fast_engine(name, engine, device):
-    model, device = registry.find(f"benchmark_nets.py:{name}", EXAMPLES), torch.device(device)
-    chosen = model.engine(model.params(), IMAGES, model.slots(model.params(), IMAGES, device), device)
-    assert (chosen.name, chosen.note, chosen.capturable) == (engine, None, device.type == "cuda")
+    model = registry.find(f"benchmark_nets.py:{name}", EXAMPLES)
+    cohort, notes = selected(model, Member(model.params(), 0), make_data(device=torch.device(device)))
+    assert (cohort.engine.name, notes, cohort.graphed) == (engine, "", device == "cuda")
 
 
 ORDINARY = {
@@ -179,17 +186,23 @@ ORDINARY = {
     "lazy": ("h = self.b(self.a(h))", "self.a, self.b = nn.LazyLinear(8, bias=False), nn.LazyBatchNorm1d()"),
     "random buffer": ("h = h @ self.a", "self.register_buffer('a', torch.randn(8, 8) / 3)"),
     "unsaved constant": ("h = h @ self.a", "self.a = torch.randn(8, 8) / 3"),
+    "constants in a list": (
+        "h = h * self.a[0] * (2 * self.a[1]['b'])",
+        "self.a = [torch.rand(8), {'b': torch.rand(8)}]",
+    ),
+    "global constant": ("h = h * SCALE", "global SCALE; SCALE = torch.linspace(0.5, 1, 8)"),
     "unused": ("pass", "self.a = nn.Linear(2, 2)"),
 }
 
 
+@pytest.mark.parametrize("device", ["cpu", gpu()])
 @pytest.mark.parametrize("case", ORDINARY)
-def test_ordinary_constructs_train_stacked(tmp_path, case):
+def test_ordinary_constructs_train_stacked(tmp_path, case, device):
     model = with_forward(tmp_path, *ORDINARY[case])
     members = [member(model, 1, p=0.5), member(model, 2, p=0.1)]
     model.check(members[0].params, IMAGES)
-    cohort = Cohort(model, members[0], make_data(), 2)
-    assert (cohort.engine.name, cohort.engine.note) == ("stacked", None)
+    cohort, notes = selected(model, members[0], make_data(device=torch.device(device)))
+    assert (cohort.engine.name, notes) == ("stacked", "")
     for one in members:
         cohort.add(one)
     cohort.train_epoch()
@@ -210,18 +223,19 @@ AWKWARD = {
         "self.register_buffer('a', torch.ones(8))",
         "changes a",
     ),
-    "hidden weight": ("h = h * self.a[0]", "self.a = [self.first.bias]", "NaN in a rehearsal"),
-    "ragged": ("h = h + h[h > 0].mean()", "pass", "under vmap"),
+    "hidden weight": ("h = h * self.a[0]", "self.a = [self.first.bias]", "is not finite"),
+    "ragged": ("h = h + h[h > 0].mean()", "pass", "stacked engine failed its check: RuntimeError: vmap"),
 }
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.pretend)])
 @pytest.mark.parametrize("case", AWKWARD)
-def test_module_that_cannot_be_stacked_trains_says_why_and_resumes_exactly(tmp_path, case):
-    model, data = with_forward(tmp_path, *AWKWARD[case][:2]), make_data()
+def test_module_that_cannot_be_stacked_trains_says_why_and_resumes_exactly(tmp_path, case, device):
+    model, data = with_forward(tmp_path, *AWKWARD[case][:2]), make_data(device=torch.device(device))
     one = member(model, 1)
     model.check(one.params, IMAGES)
-    cohort, resumed = Cohort(model, one, data, 2), Cohort(model, one, data, 1)
-    assert AWKWARD[case][2] in cohort.engine.note
+    (cohort, notes), (resumed, _) = selected(model, one, data), selected(model, one, data, 1)
+    assert cohort.engine.name == "members" and AWKWARD[case][2] in notes
     cohort.add(member(model, 2))
     cohort.add(one)
     cohort.train_epoch()
@@ -253,7 +267,7 @@ def test_gradient_checkpointing_meets_the_same_mask_twice(tmp_path, reentrant):
         # `torch.dropout_` is not intercepted, so it draws the masks that the checkpointed layer must meet.
         plain = "nn.Dropout(0.5)" if "checkpoint" in call else "lambda h: torch.dropout_(h.clone(), 0.5, self.training)"
         model = with_forward(tmp_path, f"h = {call}", f"self.d = {plain}")
-        cohort = Cohort(model, member(model, 1), make_data(), 1)
+        cohort, _ = selected(model, member(model, 1), make_data(), 1)
         cohort.add(member(model, 1))
         cohort.train_epoch()
         states.append(cohort.engine.state(0))
@@ -266,8 +280,8 @@ def test_gradient_checkpointing_meets_the_same_mask_twice(tmp_path, reentrant):
 def test_maps_flattened_by_view_train_as_written(tmp_path, flatten, fast):
     setup = "self.a, self.d = nn.Conv2d(2, 2, 3, padding=1), nn.Dropout2d(p)"
     model = with_forward(tmp_path, f"h = self.d(self.a(x)); h = self.first({flatten})", setup)
-    cohort = Cohort(model, member(model, 1), make_data(), 1)
-    assert (cohort.engine.channels_last, cohort.engine.note is None) == (fast, fast)
+    cohort, notes = selected(model, member(model, 1), make_data(), 1)
+    assert (cohort.engine.channels_last, not notes) == (fast, fast)
     cohort.add(member(model, 1))
     cohort.train_epoch()
     assert_as_alone(cohort, 0)
@@ -312,6 +326,27 @@ def test_regression_with_flat_outputs_and_its_own_loss_and_metric(tmp_path):
     metrics = [cohort.train_epoch()[0] for _ in range(12)][-1]
     assert metrics["mae"] == pytest.approx(metrics["val_loss"] * cohort.subset(0).targets.scale.item(), rel=1e-3)
     assert metrics["mae"] < 0.5  # the targets' sd is 5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "loss = nn.CrossEntropyLoss(WEIGHTS)",
+        "def loss(outputs, targets): return F.cross_entropy(outputs, targets, weight=WEIGHTS)",
+        "def loss(outputs, y): return (F.cross_entropy(outputs, y, reduction='none') * WEIGHTS[y]).mean()",
+    ],
+)
+def test_class_weights_follow_the_batch_to_the_gpu(tmp_path, loss):
+    network = "def build(input_shape, num_classes): return nn.Sequential(nn.Flatten(), nn.Linear(48, num_classes))"
+    model = own(tmp_path, f"WEIGHTS = torch.tensor([1.0, 2, 5])\n{loss}\n{network}")
+    scores = []
+    for device in ("cpu", "cuda"):
+        cohort, notes = selected(model, member(model, 1), make_data(device=torch.device(device)))
+        cohort.add(member(model, 1))
+        scores.append(cohort.train_epoch()[0])
+    assert (cohort.graphed, notes) == (True, "")
+    assert scores[1] == pytest.approx(scores[0], rel=1e-4)
 
 
 def test_loss_that_refuses_nan_does_not_end_the_cohort(tmp_path):

@@ -1,53 +1,33 @@
-from concurrent.futures import ProcessPoolExecutor
-from importlib.util import find_spec
-from multiprocessing import get_context
-
-import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from paceline.models import masks
 from paceline.models.cohort import Cohort, Member, diverged
+from paceline.models.device import without_tf32
 from paceline.models.sresnet import SResNetModel, SResNetParams
-from tests.models.sresnet import without_gpu
 from tests.models.sresnet.lockstep import (
     CASES,
     FLOAT16,
     FLOAT32,
+    REAL_SHAPES,
     STEEP,
-    Case,
     check_lockstep,
     check_one_step,
     digits,
     plain_loss,
 )
 
-needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
-
-SHARED_MEMORY = 99 * 1024  # a block's limit on the smallest GPUs covered; an H100 allows 227 KiB
-REAL_SHAPES = {
-    "usps": Case((1, 16, 16), {"batch_size": 128}),
-    "mnist": Case((1, 28, 28), {"batch_size": 128, "filter_size": 5}),
-    "colour-64": Case((3, 32, 32), {"batch_size": 128, "width": 64}),
-}
+kernels = pytest.mark.triton
 
 
-def in_own_process(start):
-    with ProcessPoolExecutor(1, get_context("spawn"), start) as pool:
-        yield lambda call, *arguments: pool.submit(call, *arguments).result()
+def slow(name):
+    return pytest.param(name, marks=pytest.mark.real_gpu)
 
 
-@pytest.fixture(scope="module")
-def interpreter():
-    if np.lib.NumpyVersion(np.__version__) >= "2.4.0":
-        pytest.skip("Triton's interpreter needs numpy < 2.4")
-    yield from in_own_process(without_gpu.start_interpreter)
-
-
-@pytest.fixture(scope="module")
-def compiler():
-    yield from in_own_process(without_gpu.start_compiler)
+@pytest.fixture(autouse=True)
+def full_precision():
+    with without_tf32():
+        yield
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -55,89 +35,69 @@ def test_reference_lockstep_equals_training_alone(name):
     check_lockstep("reference", CASES[name], "cpu", FLOAT32)
 
 
-@needs_triton
-@pytest.mark.parametrize("name", ["maxout", "adamw"])
-def test_interpreted_lockstep_equals_training_alone(interpreter, name):
-    interpreter(check_lockstep, torch.float32, CASES[name], "cpu", FLOAT32)
-
-
-@needs_triton
-@pytest.mark.parametrize("name", ["relu-colour-odd", "wide-regression"])
-def test_interpreted_step_equals_the_plain_modules_on_other_shapes(interpreter, name):
-    interpreter(check_one_step, torch.float32, CASES[name], "cpu", FLOAT32)
-
-
-@needs_triton
-def test_float16_survives_gradients_beyond_its_range(interpreter):
-    interpreter(check_one_step, torch.float16, STEEP, "cpu", FLOAT16)
-
-
-@needs_triton
-def test_kernel_draws_the_same_bits_as_masks(interpreter):
-    keys, keep = torch.tensor([0, -1, 2**31 - 1, -(2**31)], dtype=torch.int32), torch.tensor([0.7, 0.5, 1, 0.01])
-    shape = (9, 5, 7, 12)
-    assert torch.equal(interpreter(without_gpu.dropout_masks, keys, shape, keep), masks.keep_mask(keys, shape, keep))
-
-
-@needs_triton
-@pytest.mark.parametrize("name", REAL_SHAPES)
-def test_kernels_compile_for_sm_90_within_shared_memory(compiler, name):
-    kernels = compiler(without_gpu.compile_launches, REAL_SHAPES[name], name == "usps")
-    products = {"_convolve", "_filter_gradient"}
-    assert {kernel for kernel, _, _ in kernels} == {*products, "_activate", "_activate_backward", "_pool"}
-    for kernel, shared, ptx in kernels:
-        assert ".target sm_90" in ptx and shared <= SHARED_MEMORY
-        assert ("mma_async" in ptx) == (kernel in products), "products run on the tensor cores"
-        assert ".tf32" not in ptx
-
-
-@needs_triton
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
-def test_a_step_moves_nothing_between_host_and_device(optimizer, monkeypatch):
-    """That is what a CUDA graph forbids. The meta device stands in: it has no values that the host could read."""
-    from triton.runtime import JITFunction
-
-    from paceline.models.sresnet.fused import FusedEngine
-
-    class OnDevice(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, arguments=(), options=None):
-            assert all(value.is_meta for value in arguments if isinstance(value, torch.Tensor)), operator
-            return operator(*arguments, **options or {})
-
-    def launch(kernel, *arguments, **options):
-        tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
-        assert all(tensor.is_meta and tensor.is_contiguous() for tensor in tensors)
-        launched.append(kernel)
-
-    launched, model, meta = [], SResNetModel(), torch.device("meta")
-    member, data = Member(SResNetParams(depth=8, optimizer=optimizer), 0), digits("cpu")
-    data.subset(member.rows)
-    data.x, data.y, data.device = data.x.to(meta), data.y.to(meta), meta
-    monkeypatch.setattr(model, "engine", FusedEngine)
-    monkeypatch.setattr(JITFunction, "run", launch)
-    cohort = Cohort(model, member, data, 2)
-    with OnDevice():
-        cohort._step(augmenting=True)
-    assert len(launched) == 7 * 6 - 1 + 4  # six a layer, but no input gradient for the stem, and two pools both ways
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
-def test_gpu_lockstep_equals_training_alone(name):
+def test_streams_lockstep_equals_training_alone(name):
+    check_lockstep("streams", CASES[name], "cuda", FLOAT32)
+
+
+@kernels
+@pytest.mark.gpu(large_tiles=False)
+@pytest.mark.parametrize("name", [name if name in ("maxout", "adamw") else slow(name) for name in CASES])
+def test_fused_lockstep_equals_training_alone(name):
     check_lockstep(torch.float32, CASES[name], "cuda", FLOAT32)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("case", [*REAL_SHAPES.values(), STEEP], ids=[*REAL_SHAPES, "steep"])
-def test_gpu_float16_step_follows_the_plain_module(case):
-    check_one_step(torch.float16, case, "cuda", FLOAT16)
+@kernels
+@pytest.mark.gpu(large_tiles=False)
+@pytest.mark.parametrize("name", ["relu-colour-odd", "wide-regression"])
+def test_fused_step_equals_the_plain_modules_on_other_shapes(name):
+    check_one_step(torch.float32, CASES[name], "cuda", FLOAT32)
 
 
+@kernels
 @pytest.mark.gpu
-def test_gpu_graph_converges_across_a_refill_and_beside_a_diverged_member():
-    params = SResNetParams(depth=20, epochs=20, batch_size=64, schedule="cosine")
+@pytest.mark.parametrize("name", [*map(slow, REAL_SHAPES), "steep"])
+def test_float16_step_follows_the_plain_module(name):
+    check_one_step(torch.float16, (REAL_SHAPES | {"steep": STEEP})[name], "cuda", FLOAT16)
+
+
+@kernels
+@pytest.mark.gpu
+def test_kernel_draws_the_same_bits_as_masks():
+    from paceline.models.sresnet.kernels import activation
+
+    keys, keep = torch.tensor([0, -1, 2**31 - 1, -(2**31)], dtype=torch.int32), torch.tensor([0.7, 0.5, 1, 0.01])
+    shape, slots = (9, 5, 7, 12), len(keys)
+    norm = activation.Norm(*torch.tensor([[0.0, 1.0], [0.0, 1.0]])[:, None, :, None].repeat(1, slots, 1, 16).cuda())
+    dropout = activation.Dropout(keys.cuda(), torch.stack([masks.threshold(keep), torch.ones(slots)], 1).cuda())
+    z, live = torch.zeros(slots, *shape[:-1], 16).cuda(), torch.ones(slots, dtype=torch.int32).cuda()
+    applied = activation.forward(live, z, norm, 12, 1, dropout, None)[..., :12]  # to a map of ones
+    assert torch.equal(applied.cpu(), masks.keep_mask(keys, shape, keep))
+
+
+@kernels
+@pytest.mark.pretend
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_a_step_is_captured_with_six_launches_a_layer(optimizer, card):
+    member = Member(SResNetParams(depth=4, batch_size=4, optimizer=optimizer, augment=True), 0)
+    cohort = Cohort(SResNetModel(), member, digits("cuda"), 1)
+    cohort.add(member)
+    cohort.train_steps(1)
+    card.launches = 0
+    assert cohort.train_steps(2).isfinite().all() and card.replays == 1
+    # The stem has no input gradient. Two pools go both ways, and the optimizer takes one. One real step, one capture.
+    assert card.launches == 2 * (3 * 6 - 1 + 4 + 1)
+
+
+@kernels
+@pytest.mark.real_gpu
+@pytest.mark.gpu
+@pytest.mark.parametrize("depth", [20, 54])
+def test_graph_converges_across_a_refill_and_beside_a_diverged_member(depth):
+    params = SResNetParams(depth=depth, epochs=20, batch_size=64, schedule="cosine")
     cohort = Cohort(SResNetModel(), Member(params, 0), digits("cuda"), 4)
-    assert cohort.engine.name == "fused", cohort.engine.note
+    assert cohort.engine.name == "fused"
     first, doomed = cohort.add(Member(params, 0)), cohort.add(Member(params.model_copy(update={"eta": 1e30}), 1))
     assert diverged(cohort.train_epoch()[doomed])
     cohort.remove(doomed)

@@ -10,7 +10,7 @@ from paceline.models.sresnet import SResNetModel, SResNetParams, coverage
 from paceline.models.sresnet.network import SResNet, initial_state
 from tests.benchmarks.peers import PeerNet
 
-MODEL, CUDA, GIB = SResNetModel(), torch.device("cuda"), 2**30
+MODEL, GIB = SResNetModel(), 2**30
 USPS = SResNetParams(), Schema((1, 16, 16), tuple(range(10)))
 MNIST = SResNetParams(filter_size=5, dense=128), Schema((1, 28, 28), tuple(range(10)))
 
@@ -100,27 +100,3 @@ def test_an_h100_gets_the_smallest_cohort_that_keeps_it_busy(params, schema, exp
 def test_a_cohort_shrinks_to_fit_free_memory():
     assert 32 * coverage.member_bytes(*USPS, 169_394) < 4 * GIB
     assert [coverage.slots(*USPS, 169_394, 132, free) for free in (0, GIB)] == [1, 6]
-
-
-class OwnLoss(SResNetModel):
-    def loss(self, outputs, targets):
-        return 2 * super().loss(outputs, targets)
-
-
-@pytest.mark.parametrize(
-    ("model", "params", "installed", "note"),
-    [
-        (MODEL, SResNetParams(width=65), True, "up to 64 channels"),
-        (MODEL, SResNetParams(batch_size=65_536), True, "32-bit offsets"),
-        (MODEL, SResNetParams(), False, "Triton is not installed"),
-        (OwnLoss(), SResNetParams(), True, "OwnLoss has a network or a loss of its own"),
-    ],
-)
-def test_what_the_kernels_cannot_run_goes_to_the_reference_engine_with_the_reason(
-    model, params, installed, note, monkeypatch
-):
-    monkeypatch.setattr(coverage, "find_spec", lambda name: installed)
-    monkeypatch.setattr("paceline.models.reference.Stack", lambda *arguments: None)  # it would allocate on the GPU
-    engine = model.engine(params, USPS[1], 2, CUDA)
-    assert engine.name == "reference" and note in engine.note
-    assert model.slots(params, USPS[1], CUDA) == 1

@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paceline.models.cohort import Cohort, Member
+from paceline.models.selection import Selector
 from paceline.models.sresnet import SResNetParams
 from tests.models.sresnet.lockstep import (
     CASES,
@@ -101,5 +102,6 @@ def test_two_close_samples_are_normalised_as_by_the_plain_module():
 
 def test_without_numbas_compiler_the_reference_engine_runs_and_says_why(monkeypatch):
     monkeypatch.setattr("numba.config.DISABLE_JIT", 1)
-    engine = MODEL.engine(Case().params(0), Case().schema, 1, torch.device("cpu"))
-    assert (engine.name, engine.note) == ("reference", "NUMBA_DISABLE_JIT is set")
+    selector, member = Selector(MODEL, digits("cpu")), Member(Case().params(0), 0)
+    assert selector.cohort(member, 1).engine.name == "reference"
+    assert selector.select(member).notes == ("the simd engine is not used: NUMBA_DISABLE_JIT is set",)
