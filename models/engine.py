@@ -18,7 +18,7 @@ class Batch:
     """One step's input for all K slots, on the device. Rows of empty slots are valid but meaningless."""
 
     x: Tensor  # [K, B, *input_shape] float32, normalised
-    y: Tensor  # [K, B] int64, or [K, B, targets] float32
+    y: Tensor  # [K, B] or for multilabel [K, B, classes] int64, or [K, B, targets] float32
     eta: Tensor  # [K] float32
     step: Tensor  # [K] int32, steps that each member has taken before this one
     key: Tensor  # [K] int32, this step's key for `masks`

@@ -41,6 +41,13 @@ class Model[P: Params](ABC):
         if params.augment and len(schema.input_shape) != 3:
             raise InputError("params.augment: only images can be augmented; give flat rows of pixels a data.shape")
 
+    def check_meaning(self, params: P, schema: Schema) -> None:  # noqa: B027
+        """Raises `InputError` for what would train, but not as the user means it. A study that has begun is spared."""
+
+    def effect(self, params: P, schema: Schema) -> Hashable:
+        """Equal for settings that would give a trial the same scores."""
+        return repr(params)
+
     def size(self, params: P, schema: Schema) -> int:
         """The number of parameters."""
         return sum(weight.numel() for weight in self.build(params, schema).parameters())
@@ -93,6 +100,8 @@ class Model[P: Params](ABC):
 
         if targets.is_floating_point():
             return functional.mse_loss(outputs, targets)
+        if targets.dim() > 1:
+            return functional.binary_cross_entropy_with_logits(outputs, targets.float())
         return functional.cross_entropy(outputs, targets)
 
     def training_loss(self, module: nn.Module, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -103,7 +112,8 @@ class Model[P: Params](ABC):
         """Validation metrics besides the loss. Regression outputs and targets are in the user's units."""
         if targets.is_floating_point():
             return {"val_error": (outputs - targets).square().mean().sqrt().item()}
-        return {"val_error": int((outputs.argmax(-1) != targets).sum()) / len(targets)}
+        wrong = (outputs > 0) != targets.bool() if targets.dim() > 1 else outputs.argmax(-1) != targets
+        return {"val_error": int(wrong.sum()) / wrong.numel()}
 
     def heads(self, params: P) -> tuple[str, ...]:
         """The heads that confirmation chooses among, the preferred first (see `heads`)."""

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from paceline.models import heads, registry, svm
 from paceline.models.data.dataset import Schema, Split
+from paceline.models.data.loading import conform
 from paceline.models.engine import State
 from paceline.models.errors import InputError
 from paceline.models.model import Model
@@ -71,9 +72,14 @@ class Predictor:
             raise InputError(f"params.eta: all {len(members)} seeds diverged; lower it from {params.eta:g}")
         self._networks = [_Network(model.build(params, schema), state) for state in sound]
 
-    def predict(self, x: np.ndarray) -> np.ndarray:
-        """The user's labels [N], or values [N, targets], for x [N, *input_shape] in the file's units."""
-        outputs = self._ensemble(self._outputs(x)).numpy()
+    def predict(self, x: Any) -> np.ndarray:
+        """The user's labels [N], 0 or 1 for each of `schema.classes` [N, classes], or values [N, targets].
+
+        `x` holds rows in the training file's units: an array, or a data frame whose columns are matched by name.
+        """
+        outputs = self._ensemble(self._outputs(conform(x, self.schema))).numpy()
+        if self.schema.multilabel:
+            return (outputs > 0).astype(np.int64)
         return outputs if self.schema.regression else np.array(self.schema.classes)[outputs.argmax(1)]
 
     def evaluate(self, split: Split) -> dict[str, Any]:
@@ -90,7 +96,7 @@ class Predictor:
             "ensemble": heads.error(self.model, ensemble, targets),
             "metrics": {name: float(value) for name, value in self.model.score(ensemble, targets).items()},
         }
-        if not self.schema.regression:
+        if self.schema.task == "classification":
             count = self.schema.outputs
             confusion = torch.bincount(targets * count + ensemble.argmax(1), minlength=count**2).view(count, count)
             report |= {"confusion": confusion.tolist(), "classes": list(self.schema.classes)}
@@ -123,8 +129,6 @@ class Predictor:
     @torch.no_grad()
     def _outputs(self, x: np.ndarray) -> Tensor:
         """[members, N, outputs]"""
-        if x.shape[1:] != self.schema.input_shape:
-            raise InputError(f"the model takes rows of shape {self.schema.input_shape}, got {x.shape[1:]}")
         outputs = torch.empty(len(self._networks), len(x), self.schema.outputs)
         for first in range(0, len(x), CHUNK_ROWS):
             chunk = torch.from_numpy(np.array(x[first : first + CHUNK_ROWS], np.float32))
@@ -138,6 +142,8 @@ class Predictor:
 
     def _ensemble(self, outputs: Tensor) -> Tensor:
         """Softmax heads average their probabilities, given back as logits. Others average their outputs."""
+        if self.schema.multilabel:
+            return outputs.double().sigmoid().mean(0).logit(1e-15).float()
         if self.head == heads.SOFTMAX and not self.schema.regression:
             return outputs.log_softmax(2).logsumexp(0) - math.log(len(outputs))
         return outputs.mean(0)

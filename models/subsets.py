@@ -1,5 +1,6 @@
 """The data on the device, and the rows of it that a member trains and is scored on."""
 
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from paceline.models.data.dataset import Dataset, Schema
+from paceline.models.data.splits import fold
 from paceline.models.engine import State
 
 
@@ -29,8 +31,11 @@ class Scaling:
     scale: Tensor
 
     @classmethod
-    def fit(cls, values: Tensor, rows: Tensor, kind: str) -> Scaling:
-        """From those rows alone. It reads them in chunks, so that the data is never held twice."""
+    def fit(cls, values: Tensor, rows: Tensor, kind: str, constant: float = math.inf) -> Scaling:
+        """From those rows alone. It reads them in chunks, so that the data is never held twice.
+
+        What never varies gets the scale `constant`. By default it is then always 0: nothing was learnt about it.
+        """
         axes = [0, *range(2, values.dim())]
         count, lows, highs = 0, [], []
         origin = values[rows[:1]].double().mean(axes, keepdim=True)  # keeps the sum of squares well conditioned
@@ -47,7 +52,7 @@ class Scaling:
         else:
             shift = total / count
             scale = (squares / count - shift.square()).clamp_min(0).sqrt()
-        return cls((shift + origin)[0].float(), torch.where(scale > 0, scale, 1)[0].float())
+        return cls((shift + origin)[0].float(), torch.where(scale > 0, scale, constant)[0].float())
 
     def apply(self, values: Tensor) -> Tensor:
         return (values - self.shift) / self.scale
@@ -97,25 +102,18 @@ class DeviceData:
 
     def subset(self, rows: Rows) -> Subset:
         if rows not in self._subsets:
-            held = torch.from_numpy(self._held_out(rows)).to(self.device)
-            train, validation = (~held).nonzero()[:, 0], held.nonzero()[:, 0]
+            train, validation = (torch.from_numpy(part).to(self.device) for part in self._split(rows))
             inputs = Scaling.fit(self.x, train, self._scaling)
-            targets = Scaling.fit(self.y, train, "standard") if self.schema.regression else None
+            targets = Scaling.fit(self.y, train, "standard", constant=1) if self.schema.regression else None
             self._subsets[rows] = Subset(self, rows, train, validation, inputs, targets)
         return self._subsets[rows]
 
-    def _held_out(self, rows: Rows) -> np.ndarray:
-        y = self._dataset.y
-        held = np.zeros(len(y), bool)
+    def _split(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        dataset = self._dataset
         if rows.folds > 1:
-            # Dealing rows out in order of their label stratifies the folds. The few rows left over always train,
-            # so that all folds have one size and can share a cohort.
-            order = np.random.default_rng(0).permutation(len(y))[: len(y) - len(y) % rows.folds]
-            order = order[np.argsort(y.reshape(len(y), -1)[order, 0], kind="stable")]
-            held[order[rows.fold :: rows.folds]] = True
-        elif not rows.refit:
-            held[self._dataset.train_size :] = True
-        return held
+            return fold(dataset.y, rows.folds, rows.fold, dataset.groups)
+        size = len(dataset.y) if rows.refit else dataset.train_size
+        return np.arange(size), np.arange(size, len(dataset.y))
 
     def shared(self, name: str, compute: Callable[[], State]) -> State:
         from safetensors.torch import load, save

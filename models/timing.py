@@ -47,7 +47,7 @@ def epoch_seconds(cohort: Cohort, seconds: float) -> float:
 def head_seconds(cohort: Cohort) -> float:
     """For choosing among the heads of the whole cohort's members."""
     names = cohort.model.heads(cohort.members[0].params)
-    if len(names) == 1 or cohort.data.schema.regression:
+    if len(names) == 1 or cohort.data.schema.task != "classification":
         return 0
     if (one_pass := _pass_seconds(cohort, len(cohort.subset(0).train))) > MAX_HEAD_SECONDS:
         return HEAD_PASSES * one_pass

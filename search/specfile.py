@@ -3,8 +3,9 @@
 import json
 import re
 from collections.abc import Iterable
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 
@@ -26,6 +27,35 @@ _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+# It also takes 010 for 8, and 1:30 for 90.
+_Loader.add_constructor(
+    "tag:yaml.org,2002:int",
+    lambda loader, node: (
+        node.value
+        if ":" in node.value
+        else int(node.value)
+        if node.value.isdecimal()
+        else loader.construct_yaml_int(node)
+    ),
+)
+
+
+def _refuse_decimal_commas(collection: list[yaml.Event]) -> None:
+    """Of one list or mapping in brackets, with its plain values: [0,001, 0,01] would be read as [0, 1, 0, 1]."""
+    start, *values = cast(list[Any], collection)
+    pairs = list(pairwise(values))
+    joined = [
+        (first, second)
+        for first, second in pairs
+        if first.end_mark.index + 1 == second.start_mark.index
+        and re.fullmatch(r"[-+]?\d+,\d+([eE][-+]?\d+)?", f"{first.value},{second.value}")
+    ]
+    for first, second in joined:
+        # In [16,32,64] every comma is without a space, and so none of them stands out.
+        apart = any(one.end_mark.index + 1 < other.start_mark.index for one, other in pairs)
+        if apart or re.match(r"0\d", second.value) or isinstance(start, yaml.MappingStartEvent):
+            cause = f"write {first.value}.{second.value} with a point, or put a space after each comma between values"
+            raise SpecError(("spec", f"line {first.start_mark.line + 1} has {first.value},{second.value}; {cause}"))
 
 
 def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -44,11 +74,17 @@ def parse_text(text: str | bytes, is_json: bool = False) -> Any:
     try:
         if is_json:
             return json.loads(text, object_pairs_hook=_refuse_repeats)
-        depth = aliases = 0
+        aliases = 0
+        collections: list[list[yaml.Event]] = []  # that are open
         for event in yaml.parse(text, _Loader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if isinstance(event, yaml.CollectionStartEvent):
+                collections.append([event])
+            elif isinstance(event, yaml.CollectionEndEvent):
+                _refuse_decimal_commas(collections.pop())
+            elif isinstance(event, yaml.ScalarEvent) and collections and not event.style:
+                collections[-1].append(event)
             aliases += isinstance(event, yaml.AliasEvent)
-            if depth > MAX_DEPTH or aliases > MAX_ALIASES:
+            if len(collections) > MAX_DEPTH or aliases > MAX_ALIASES:
                 raise SpecError(("spec", f"may nest {MAX_DEPTH} levels deep and use {MAX_ALIASES} aliases"))
         return yaml.load(text, _Loader)
     except SpecError:

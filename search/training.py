@@ -172,7 +172,7 @@ class Training:
             run, (cohort, slots) = self._active[key], self._pool.place(key)
             kind: str = run.assignment.kind
             names = (run.assignment.head,) if kind == "refit" else self._model.heads(run.members[0].params)
-            if kind == "refit" or (kind == "confirm" and len(names) > 1 and not self._schema.regression):
+            if kind == "refit" or (kind == "confirm" and len(names) > 1 and self._schema.task == "classification"):
                 batches[cohort, kind, names][key] = slots
         for (cohort, kind, names), places in batches.items():
             if not places.keys() <= self._active.keys():  # an earlier batch has taken their cohort with it

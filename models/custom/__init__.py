@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor, nn
 
+    from paceline.models.custom.endings import Ending
     from paceline.models.custom.trace import Trace
     from paceline.models.engine import Engine, Option, State
     from paceline.models.reference import ReferenceEngine
@@ -36,6 +37,7 @@ class CustomModel(Model[Params]):
         self._traced = lru_cache(1024)(self._trace)
         self._rates: dict[Hashable, bool] = {}
         self._shares: dict[Hashable, bool] = {}
+        self._ending: Ending | None = None  # known once a module has been built
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The source travels, and each process runs it for itself."""
@@ -59,6 +61,15 @@ class CustomModel(Model[Params]):
         super().check(params, schema)
         checks.check(self, params, schema)
         self.trace(params, schema)
+
+    def check_meaning(self, params: Params, schema: Schema) -> None:
+        from paceline.models.custom import checks
+
+        checks.check_meaning(self, params, schema, has_loss=self._loss is not None)
+
+    def effect(self, params: Params, schema: Schema) -> Hashable:
+        trace = self.trace(params, schema)
+        return repr(params.model_dump(include=set(_SETTINGS))), trace.digest, trace.outcome, trace.rates
 
     def size(self, params: Params, schema: Schema) -> int:
         return self.trace(params, schema).parameters
@@ -96,7 +107,7 @@ class CustomModel(Model[Params]):
             return module(x)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        if self._loss is None and targets.is_floating_point():
+        if self._loss is None and targets.dim() > 1:
             return super().loss(outputs, targets)
         if self._loss is None:  # under vmap, torch's cross-entropy is a slow decomposition in Python
             return -outputs.log_softmax(-1).gather(-1, targets[:, None]).mean()
@@ -104,13 +115,16 @@ class CustomModel(Model[Params]):
 
         # Some losses raise on NaN, which would end the whole cohort. The second term still shows the divergence.
         with brought_to(outputs.device):
-            return self._loss_on(outputs.device)(outputs.nan_to_num(), targets) + (0 * outputs.detach()).sum()
+            return (
+                self._loss_on(outputs.device)(*self._as_written(outputs.nan_to_num(), targets))
+                + (0 * outputs.detach()).sum()
+            )
 
     def score(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
         scores = super().score(outputs, targets)
         for name, metric in self._metrics.items():
             with blame(f"the metric {name}(outputs, targets) must give one number"):
-                scores[name] = float(metric(outputs.clone(), targets.clone()))
+                scores[name] = float(metric(*self._as_written(outputs.clone(), targets.clone())))
         return scores
 
     def trace(self, params: Params, schema: Schema) -> Trace:
@@ -130,11 +144,14 @@ class CustomModel(Model[Params]):
                     self._rates[name, kind] = False
         return frozenset(name for name in floats if self._rates[name, kind])
 
+    def _as_written(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return self._ending.as_written(outputs, targets) if self._ending else (outputs, targets)
+
     def _own(self, params: Params) -> dict[str, Any]:
         return {name: value for name, value in params if name not in _SETTINGS}
 
     def _module(self, own: dict[str, Any], schema: Schema, seed: int) -> nn.Module:
-        from paceline.models.custom import checks, generators
+        from paceline.models.custom import checks, endings, generators
 
         def build() -> nn.Module:
             with generators.seeded(seed), checks.size_limit():
@@ -145,7 +162,15 @@ class CustomModel(Model[Params]):
         with blame(f"{self.name} failed with {own}"):
             if kind not in self._shares:  # a global layer or table must not be trained, or shared between members
                 self._shares[kind] = checks.overlap(build(), build())
-            return build()
+                with generators.seeded(0):
+                    ending = endings.find(build(), schema) if endings.may_be_binary(schema) else endings.Ending()
+                if (self._ending or ending) != ending:
+                    raise InputError(f"model: {self.name} must give the same kind of output whatever its parameters")
+                self._ending = ending
+            module = build()
+        if self._ending and self._ending != endings.Ending():
+            module.register_forward_hook(self._ending.to_logits)
+        return module
 
     def _trace(self, own: _Own, schema: Schema) -> Trace:
         from paceline.models.custom.trace import trace

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paceline.models.custom import CustomModel, endings
 from paceline.models.custom.blame import blame
 from paceline.models.custom.generators import seeded
 from paceline.models.custom.trace import sample
@@ -87,6 +88,26 @@ def check(model: Model[Any], params: Params, schema: Schema) -> None:
     _check_outputs(model.name, outputs, (len(x), schema.outputs), schema)
     with warnings.catch_warnings(action="ignore"):  # of scores on made-up rows
         model.score(outputs, y)
+
+
+def check_meaning(model: CustomModel, params: Params, schema: Schema, has_loss: bool) -> None:
+    module, (x, y) = model.build(params, schema), sample(schema)
+    if hasattr(module, "training_step") and not has_loss:
+        raise InputError(
+            f"model: {model.name} has a training_step, which paceline does not run: it trains `forward` with its own "
+            "optimizer. To go on so, define `loss(outputs, targets)` beside the module"
+        )
+    if schema.regression:
+        if unsuited := sorted(model.trace(params, schema).calls & endings.NOT_FOR_VALUES):
+            raise InputError(
+                f"model: {model.name} uses {unsuited[0]}, but the targets of a regression are standardised. For rows "
+                "of 0 and 1 set data.task: multilabel; for classes, classification"
+            )
+        return
+    with seeded(0):
+        for training in (True, False):
+            outputs = module.train(training)(x)
+            endings.check(model.name, outputs, model.loss(outputs, y))
 
 
 def _check_state(name: str, module: nn.Module) -> None:

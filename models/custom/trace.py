@@ -22,6 +22,7 @@ HOST_READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__
 @dataclass(frozen=True)
 class Trace:
     digest: str  # of all that the module does, except its dropout rates
+    outcome: str  # of the first weights, and of the loss and the gradients that they give
     rates: tuple[float, ...]  # of each dropout in a training pass, in order
     calls: frozenset[str]
     parameters: int
@@ -36,6 +37,8 @@ def sample(schema: Schema, rows: int = ROWS) -> tuple[Tensor, Tensor]:
     x = torch.randn(rows, *schema.input_shape, generator=generator)
     if schema.regression:
         return x, torch.rand(rows, schema.targets, generator=generator) + 0.5
+    if schema.multilabel:
+        return x, (torch.arange(rows)[:, None] + torch.arange(schema.outputs)) % 2
     return x, torch.arange(rows) % schema.outputs
 
 
@@ -114,11 +117,14 @@ def trace(module: nn.Module, schema: Schema, loss: Callable[[Tensor, Tensor], Te
         "its backward pass runs layers again": recomputes,
     }
     obstacle = next((reason for reason, found in obstacles.items() if found), None)
+    weights = [weight.detach() for weight in module.parameters()]
+    gradients = [weight.grad for weight in module.parameters() if weight.grad is not None]
     layout = [(name, weight.shape, weight.requires_grad) for name, weight in module.named_parameters()]
     return Trace(
         hashlib.sha256(
             repr((layout, training.log, evaluation.log, len(training.rates), obstacle)).encode()
         ).hexdigest(),
+        repr([value.item(), *(float(part.double().abs().sum()) for part in (*weights, *gradients))]),
         tuple(training.rates),
         calls,
         sum(weight.numel() for weight in module.parameters()),

@@ -29,6 +29,7 @@ def read(file: File) -> np.ndarray:
         limits.check_size(file.where, shape[0], prod(shape[1:]))
         size = prod(shape) * dtype.itemsize
         limits.check(file.where, size, file.allowance, "bytes")
+        limits.check_memory(file.where, size)
         content = np.empty(size, np.uint8)
         if stream.readinto(content.data) != size or stream.read(1):  # type: ignore[attr-defined]
             raise InputError(f"{file.where} is cut short or damaged: its header promises shape {list(shape)}")

@@ -5,36 +5,40 @@ from dataclasses import replace
 import numpy as np
 
 from paceline.models.data import labels
-from paceline.models.data.dataset import Dataset, Schema, Split
-from paceline.models.data.part import Part, layout, reshape
+from paceline.models.data.columns import row_counters
+from paceline.models.data.dataset import Dataset, Reading, Schema, Split
+from paceline.models.data.part import Part, by_index, compact, layout, reshape
 from paceline.models.data.source import Files
-from paceline.models.data.splits import content_order, hold_out, strata
-from paceline.models.errors import InputError
+from paceline.models.data.splits import content_keys, content_order, hold_out, repeats, strata
+from paceline.models.errors import InputError, nearest
+
+COUNTER, CONSTANT = "it numbers the rows", "it never varies in training"
 
 
-def assemble(parts: dict[str, Part], source: Files) -> tuple[Dataset, Split]:
+def assemble(parts: dict[str, Part], source: Files, legacy: bool) -> tuple[Dataset, Split]:
+    left_out = dict.fromkeys(parts["train"].passed_over, COUNTER)
+    if not legacy:
+        parts, counters = _without_counters(parts, source)
+        left_out |= dict.fromkeys(counters, COUNTER)
     train = parts["train"]
-    schema = _shaped(train, source)
-    if source.task == "regression":
-        ys = {split: labels.targets(part) for split, part in parts.items()}
-        schema = replace(schema, targets=ys["train"].shape[1])
-        for split, y in ys.items():
-            if y.shape[1] != schema.targets:
-                raise InputError(f"{parts[split].locate(0)}: {y.shape[1]} targets, but training has {schema.targets}")
-    else:
-        classes, ys = labels.classify(parts)
-        schema = replace(schema, classes=classes)
+    schema, ys = _labelled(parts, _shaped(train, source), source, legacy)
     _check_sizes(train, ys["train"], schema, needed=4 - len(parts))
 
     xs = {split: reshape(part.x, schema, part.where) for split, part in parts.items()}
-    rows = {split: content_order(xs[split], ys[split]) for split in parts}
+    keys = {split: content_keys(x) for split, x in xs.items()}
+    rows = {split: content_order(keys[split], ys[split]) for split in parts}
+    if len({x.dtype for x in xs.values()}) > 1:
+        keys = {split: content_keys(x.astype(np.float32)) for split, x in xs.items()}
     share = source.validation
     for split in ("test", "validation"):
         if split not in parts:
             pool, testing = rows["train"], split == "test"
-            held = hold_out(strata(ys["train"][pool]), source.test if testing else share, leave=3 - len(rows))
+            groups = None if legacy else repeats(keys["train"][pool])
+            held = hold_out(strata(ys["train"][pool]), source.test if testing else share, 3 - len(rows), groups)
+            if not held.any():
+                raise InputError(f"{train.where}: too few of its rows differ to split them; bring splits of your own")
             rows["train"], rows[split] = pool[~held], pool[held]
-            xs[split], ys[split] = xs["train"], ys["train"]
+            xs[split], ys[split], keys[split] = xs["train"], ys["train"], keys["train"]
             share /= 1 - source.test  # both are shares of the whole file
 
     size = len(rows["train"])
@@ -44,7 +48,64 @@ def assemble(parts: dict[str, Part], source: Files) -> tuple[Dataset, Split]:
         np.take(xs[split].astype(x.dtype, copy=False), rows[split], axis=0, out=out, mode="clip")
     y = np.concatenate([ys[split][rows[split]] for split in ("train", "validation")])
     test_x = xs["test"][rows["test"]].astype(np.result_type(x, xs["test"]), copy=False)
-    return Dataset(schema, x, y, size), Split(test_x, ys["test"][rows["test"]])
+
+    keys = {split: keys[split][own] for split, own in rows.items()}
+    groups = None if legacy else repeats(np.concatenate([keys["train"], keys["validation"]]))
+    if schema.columns:
+        constant = x[:size].min(0) == x[:size].max(0)
+        left_out |= {name: CONSTANT for name, same in zip(schema.columns, constant.ravel(), strict=False) if same}
+    used = tuple(name for name in schema.columns if name not in left_out)
+    sizes = {split: len(rows[split]) for split in ("train", "validation", "test")}
+    reading = Reading(train.labels, used, left_out, sizes, _overlaps(keys))
+    return Dataset(schema, x, y, size, groups, reading), Split(test_x, ys["test"][rows["test"]])
+
+
+def _without_counters(parts: dict[str, Part], source: Files) -> tuple[dict[str, Part], list[str]]:
+    """Also returns the counters' names."""
+    train = parts["train"]
+    if train.x.ndim != 2 or source.shape:
+        return parts, []
+    names = train.schema.columns or tuple(f"column {number + 1}" for number in range(train.x.shape[1]))
+    for name in source.keep:
+        if name not in names:
+            raise InputError(f"data.keep: {train.where} has no feature {name!r}; {nearest(name, names[:100])}")
+    skipped = [column for column in row_counters(train.x) if names[column] not in source.keep]
+    if not 0 < len(skipped) < len(names) or any(part.x.shape[1:] != train.x.shape[1:] for part in parts.values()):
+        return parts, []
+    columns = tuple(name for column, name in enumerate(train.schema.columns) if column not in skipped)
+    schema = replace(train.schema, columns=columns, skipped=tuple(skipped))
+    return {
+        split: replace(part, x=compact(np.delete(part.x, skipped, 1), by_index(part.where)), schema=schema)
+        for split, part in parts.items()
+    }, [names[column] for column in skipped]
+
+
+def _labelled(
+    parts: dict[str, Part], schema: Schema, source: Files, legacy: bool
+) -> tuple[Schema, dict[str, np.ndarray]]:
+    if source.task == "classification":
+        classes, ys = labels.classify(parts, source.classes, legacy)
+        return replace(schema, classes=classes), ys
+    if source.task == "multilabel":
+        classes, ys = labels.label_sets(parts)
+        schema = replace(schema, classes=classes, multilabel=True)
+    else:
+        ys = {split: labels.targets(part) for split, part in parts.items()}
+        schema = replace(schema, targets=ys["train"].shape[1])
+    for split, y in ys.items():
+        if y.shape[1] != schema.outputs:
+            raise InputError(f"{parts[split].locate(0)}: {y.shape[1]} targets, but training has {schema.outputs}")
+    return schema, ys
+
+
+def _overlaps(keys: dict[str, np.ndarray]) -> tuple[str, ...]:
+    seen = {"validation": keys["train"], "test": np.concatenate([keys["train"], keys["validation"]])}
+    counts = {split: int(np.isin(keys[split], others).sum()) for split, others in seen.items()}
+    return tuple(
+        f"{count:,} of the {len(keys[split]):,} {split} rows are also trained on, so the {split} figures are too good"
+        for split, count in counts.items()
+        if count
+    )
 
 
 def _shaped(train: Part, source: Files) -> Schema:
@@ -60,7 +121,7 @@ def _shaped(train: Part, source: Files) -> Schema:
 
 def _check_sizes(train: Part, y: np.ndarray, schema: Schema, needed: int) -> None:
     """Each split that is cut from the training rows takes one row of every class."""
-    if schema.regression:
+    if y.ndim > 1:
         if len(y) < needed:
             raise InputError(f"{train.where}: {len(y)} rows are too few to split; it takes at least {needed}")
         return

@@ -17,12 +17,19 @@ from paceline.models.data.splits import hold_out
 Loaded = tuple[Dataset, Callable[[], Split]]
 
 DIGITS = tuple(range(10))
-USPS_URL = "https://www.csie.ntu.edu.tw/~cjlin/libsvmtools/datasets/multiclass/"
-MNIST_URL = "https://ossci-datasets.s3.amazonaws.com/mnist/"
+# The second of each is for when the first is down, or its certificate is refused.
+USPS_SOURCES = [
+    (
+        f"https://www.csie.ntu.edu.tw/~cjlin/libsvmtools/datasets/multiclass/{first}",
+        f"https://hastie.su.domains/ElemStatLearn/datasets/{second}",
+    )
+    for first, second in (("usps.bz2", "zip.train.gz"), ("usps.t.bz2", "zip.test.gz"))
+]
+MNIST_URLS = "https://ossci-datasets.s3.amazonaws.com/mnist/", "https://storage.googleapis.com/cvdf-datasets/mnist/"
 # Files are verified by what they hold, not by their bytes, so a recompressed copy serves too.
 USPS_IMAGES_PER_DIGIT = {
-    "usps.bz2": [1194, 1005, 731, 658, 652, 556, 664, 645, 542, 644],
-    "usps.t.bz2": [359, 264, 198, 166, 200, 160, 170, 147, 166, 177],
+    "train": [1194, 1005, 731, 658, 652, 556, 664, 645, 542, 644],
+    "test": [359, 264, 198, 166, 200, 160, 170, 147, 166, 177],
 }
 MNIST_MD5 = {
     "train-images-idx3-ubyte.gz": "6bbc9ace898e44ae57da46a324031adb",
@@ -45,21 +52,24 @@ def digits() -> Loaded:
 
 
 def usps() -> Loaded:
-    train, test = (fetch("usps", name, USPS_URL, _read_usps) for name in USPS_IMAGES_PER_DIGIT)
+    train, test = (fetch("usps", sources, _read_usps) for sources in USPS_SOURCES)
     return Dataset(Schema((1, 16, 16), DIGITS), train.x, train.y, len(train.y) - 1000), lambda: test
 
 
 def mnist() -> Loaded:
-    x, y, test_x, test_y = (fetch("mnist", name, MNIST_URL, _read_mnist) for name in MNIST_MD5)
+    x, y, test_x, test_y = (fetch("mnist", [url + name for url in MNIST_URLS], _read_mnist) for name in MNIST_MD5)
     return Dataset(Schema((1, 28, 28), DIGITS), x, y, len(y) - 5000), lambda: Split(test_x, test_y)
 
 
 def _read_usps(name: str, content: bytes) -> Split:
-    # Every row lists all 256 pixels, so it reads as a table, which is far quicker than a LIBSVM parser.
-    text = io.BytesIO(bz2.decompress(content).replace(b":", b" "))
-    table = np.loadtxt(text, np.float32, usecols=range(0, 513, 2), ndmin=2)
-    y = table[:, 0].astype(np.int64) - 1
-    if np.bincount(y).tolist() != USPS_IMAGES_PER_DIGIT[name]:
+    if name.endswith(".gz"):  # the digit, then its pixels
+        table = np.loadtxt(io.BytesIO(gzip.decompress(content)), np.float32, usecols=range(257), ndmin=2)
+    else:  # every row lists all 256 pixels, so it reads as a table, which is far quicker than a LIBSVM parser
+        text = io.BytesIO(bz2.decompress(content).replace(b":", b" "))
+        table = np.loadtxt(text, np.float32, usecols=range(0, 513, 2), ndmin=2)
+        table[:, 0] -= 1
+    y = table[:, 0].astype(np.int64)
+    if np.bincount(y).tolist() != USPS_IMAGES_PER_DIGIT["test" if name in ("usps.t.bz2", "zip.test.gz") else "train"]:
         raise ValueError("it has the wrong number of images per digit")
     return Split(table[:, 1:].reshape(-1, 1, 16, 16).copy(), y)
 

@@ -20,6 +20,7 @@ SPLITS = {
 }
 INPUT_WORDS = {"x", "image", "images", "data", "features", "inputs", "idx2", "idx3", "idx4"}
 LABEL_WORDS = {"y", "label", "labels", "target", "targets", "idx1"}
+CLASS_NAMES = {"names", "classes"}  # of an array that only describes the others
 MAX_DATA_FILES = 100
 MAX_FIGURES = 6  # this few images beside as many other files only illustrate them
 FORMATS = "npz, IDX, LIBSVM, CSV, Parquet, or images with one folder per class"
@@ -30,6 +31,7 @@ class Contents:
     format: Format
     # By split. Arrays come as inputs, then labels if there are any; a table or LIBSVM split is one file.
     splits: dict[str, list[File]]
+    unknown: tuple[File, ...] = ()  # arrays that are neither inputs nor labels
     depth: int = 0  # for images, the folders above the class folders
 
 
@@ -50,7 +52,10 @@ def identify(files: list[File], where: str) -> Contents:
     [found_format] = formats
     depth = _shared_depth(files)
     if found_format == "arrays":
-        return Contents(found_format, _arrays(files, depth, where))
+        splits = _arrays(files, depth, where)
+        known = {file.name for split in splits.values() for file in split}
+        others = (file for file in files if file.name not in known and not CLASS_NAMES & {*_words(file, depth)})
+        return Contents(found_format, splits, tuple(others))
     return Contents(found_format, {split: [file] for split, file in _by_split(files, depth).items()})
 
 
@@ -138,10 +143,10 @@ def _images(files: list[File]) -> Contents:
     # One class among others may well be called train; a split has class folders inside it.
     nested = [name for name in named if folders[name][0].name.count("/") > depth + 1]
     if not nested and not (len(folders) > 1 and all(name.lower() in SPLITS for name in folders)):
-        return Contents("images", {"train": files}, depth)
+        return Contents("images", {"train": files}, depth=depth)
     splits: dict[str, list[File]] = {}
     for name, inside in folders.items():
         if name not in named or named[name] in splits:
             raise InputError(f"{inside[0].where}: beside split folders, {name} is not one of train, validation or test")
         splits[named[name]] = inside
-    return Contents("images", splits, depth + 1)
+    return Contents("images", splits, depth=depth + 1)

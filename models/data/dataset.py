@@ -21,6 +21,12 @@ class Schema:
     label: str | None = None  # a table's label column: its name, or "first" or "last"
     channels_last: bool = False  # flat rows of pixels run (height, width, channels)
     first_index: int | None = None  # of LIBSVM features
+    skipped: tuple[int, ...] = ()  # the places, among the files' features, of columns that only number the rows
+    multilabel: bool = False  # a row has any number of the classes
+
+    @property
+    def task(self) -> str:
+        return "regression" if self.regression else "multilabel" if self.multilabel else "classification"
 
     @property
     def regression(self) -> bool:
@@ -34,7 +40,18 @@ class Schema:
 @dataclass(frozen=True)
 class Split:
     x: np.ndarray  # [rows, *input_shape], uint8 or float32, in the file's own units
-    y: np.ndarray  # [rows] int64 class indices, or [rows, targets] float32
+    y: np.ndarray  # [rows] int64 class indices, [rows, classes] int64 of 0 and 1, or [rows, targets] float32
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a user's files were taken for, to show to that user."""
+
+    label: tuple[str, ...]  # a table's label columns
+    columns: tuple[str, ...]  # the named columns that the model learns from
+    left_out: dict[str, str]  # the others, each with the reason
+    rows: dict[str, int]  # by split
+    notes: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -45,6 +62,8 @@ class Dataset:
     x: np.ndarray
     y: np.ndarray
     train_size: int
+    groups: np.ndarray | None = None  # equal for rows with equal inputs, if there are any
+    reading: Reading | None = None
 
     @cached_property
     def fingerprint(self) -> str:

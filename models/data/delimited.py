@@ -22,8 +22,11 @@ CHUNK = 2**23  # characters parsed at once
 NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?|true|false|nan|na|\?", re.I)  # or the lack of one
 
 
-def table(file: File, expected: Collection[str], header: tuple[str, ...]) -> Table:
-    """`expected` has lower-case column names, any of which marks the header; so does all of `header`."""
+def table(file: File, expected: Collection[str], header: tuple[str, ...], every_row: bool) -> Table:
+    """`expected` has lower-case column names, any of which marks the header; so does all of `header`.
+
+    With `every_row`, a row of empty cells among the others is an error: skipping it would shift the answers after it.
+    """
     delimiter = max(DELIMITERS, key=lambda delimiter: _agreement(file, delimiter))
     records = list(islice(_records(file, delimiter), SAMPLE))
     rows = [_split(file, number, text, delimiter) for number, text in records]
@@ -35,8 +38,12 @@ def table(file: File, expected: Collection[str], header: tuple[str, ...]) -> Tab
 
     def batches(columns: list[int]) -> Iterator[Batch]:
         chunk: list[tuple[int, str]] = []
-        size = 0
-        for record in islice(_records(file, delimiter), start + headed, None):
+        size, top = 0, records[start][0]
+        empty: list[int] = []
+        for record in islice(_records(file, delimiter, empty if every_row else None, width), start + headed, None):
+            if empty and empty[-1] > top:
+                number = next(number for number in empty if number > top)
+                raise InputError(f"{file.where}, row {number}: every cell is empty; fill it in or remove the row")
             chunk.append(record)
             size += len(record[1]) + 64
             if size > max(CHUNK, 1000 * width):
@@ -49,8 +56,11 @@ def table(file: File, expected: Collection[str], header: tuple[str, ...]) -> Tab
     return Table(file.where, names, width, batches, decimal="," if delimiter == ";" else ".")
 
 
-def _records(file: File, delimiter: str) -> Iterator[tuple[int, str]]:
-    """The rows that hold anything, each with its line number. A quoted cell may span lines."""
+def _records(file: File, delimiter: str, empty: list[int] | None = None, width: int = 0) -> Iterator[tuple[int, str]]:
+    """The rows that hold anything, each with its line number. A quoted cell may span lines.
+
+    Rows whose `width` cells are all empty are listed in `empty`. A blank line is such a row only where there is one column.
+    """
     lines, blank = file.lines(), f' \t\n"\x1a{delimiter}'
 
     def continued(taken: list[str]) -> Iterator[str]:
@@ -69,6 +79,8 @@ def _records(file: File, delimiter: str) -> Iterator[tuple[int, str]]:
             line = "".join(taken)
         if line.strip(blank) and not (number == 1 and re.fullmatch(r'"?sep=."?\s*', line)):
             yield number, line
+        elif empty is not None and (width == 1 or delimiter in line):
+            empty.append(number)
 
 
 class QuoteError(InputError):

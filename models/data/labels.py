@@ -1,7 +1,11 @@
 """From users' labels to class indices, and from their targets to float32."""
 
 import re
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import replace
 from decimal import Decimal
+from functools import partial
 
 import numpy as np
 
@@ -11,18 +15,24 @@ from paceline.models.data.part import Part, compact, tidy
 from paceline.models.errors import InputError
 
 MISSING = {"", "nan", "NaN", "N/A", "#N/A", "<NA>"}
+MISSING_WORD = {"na", "n/a", "#n/a", "nan", "null", "?"}  # in any case, unless data.classes lists it
+ALPHABET = 10  # with this many letters in both cases, the case is what tells the classes apart
 MISSING_NUMBER = {"na", "n/a", "null", "none", "?", "-", "."}  # among words, these may be real classes
 NUMBER = re.compile(r"[+-]?(0|[1-9][0-9]{0,30})(\.[0-9]{0,30})?([eE][+-][0-9]{1,2})?")  # 007 and 2E5 are names
 
 
-def classify(parts: dict[str, Part]) -> tuple[tuple[Label, ...], dict[str, np.ndarray]]:
+def classify(
+    parts: dict[str, Part], exact: Collection[str], legacy: bool
+) -> tuple[tuple[Label, ...], dict[str, np.ndarray]]:
     """The training split's classes, sorted, and every split's class indices."""
     texts = {split: _texts(part) for split, part in parts.items()}
+    if not legacy:
+        texts = _respelled(texts, parts, exact)
     train = dict.fromkeys(texts["train"])
     limits.check(
         f"{parts['train'].where} (for a number, set data.task: regression)", len(train), limits.MAX_CLASSES, "classes"
     )
-    kinds = {type(_typed(text)) for text in train if text.lower() not in MISSING_NUMBER}
+    kinds = {type(_typed(text)) for text in train if text in exact or text.lower() not in MISSING_NUMBER}
     typed = kinds in ({bool}, {int}, {float}, {int, float})
     missing = MISSING_NUMBER if typed else set()
     classes: list[Label] = []
@@ -30,7 +40,7 @@ def classify(parts: dict[str, Part]) -> tuple[tuple[Label, ...], dict[str, np.nd
     for split in sorted(parts, key=lambda split: split != "train"):
         labels = {text: _typed(text) if typed else text for text in dict.fromkeys(texts[split])}
         for text in labels:
-            if text in MISSING or text.lower() in missing:
+            if (text in MISSING or text.lower() in missing) and text not in exact:
                 raise InputError(f"{parts[split].locate(texts[split].index(text))}: the label is missing")
         classes = classes or sorted(set(labels.values()))
         index = {label: number for number, label in enumerate(classes)}
@@ -42,6 +52,60 @@ def classify(parts: dict[str, Part]) -> tuple[tuple[Label, ...], dict[str, np.nd
     if len(classes) < 2:
         raise InputError(f"{parts['train'].where}: every row has class {classes[0]!r}; a model needs two or more")
     return tuple(classes), indices
+
+
+def _respelled(texts: dict[str, list[str]], parts: dict[str, Part], exact: Collection[str]) -> dict[str, list[str]]:
+    """Each word in the case that it most often has in training."""
+
+    def locate(text: str) -> str:
+        return next(parts[split].locate(own.index(text)) for split, own in texts.items() if text in own)
+
+    counts, spellings = Counter(texts["train"]), defaultdict(list)
+    for text in sorted({text for own in texts.values() for text in own} - {*exact}, key=lambda t: (-counts[t], t)):
+        if text.lower() in MISSING_WORD:
+            raise InputError(f"{locate(text)}: the label is missing. If {text!r} is a class, list it in data.classes")
+        spellings[text.lower()].append(text)
+    several = [words for words in spellings.values() if len(words) > 1]
+    if sum(len(words[0]) == 1 for words in several) >= ALPHABET:
+        return texts
+    for first, second, *_ in several:
+        if len(first) < 3 and first.lower() not in ("no", "ok"):  # such as the genotypes Aa and aa
+            raise InputError(
+                f"{locate(second)}: the labels {second!r} and {first!r} differ only in case. "
+                "Spell them alike, or if they are two classes, list both in data.classes"
+            )
+    usual = {word: words[0] for words in several for word in words}
+    return {split: [usual.get(text, text) for text in own] for split, own in texts.items()} if usual else texts
+
+
+def label_sets(parts: dict[str, Part]) -> tuple[tuple[Label, ...], dict[str, np.ndarray]]:
+    """The classes, and every split's rows of 0 and 1. A row is given as such, or as one cell like `cat;dog`."""
+    train = parts["train"]
+    if train.y.ndim > 1 and train.y.shape[1] > 1:
+        ys = {split: targets(part) for split, part in parts.items()}
+        for split, y in ys.items():
+            if (odd := ((y != 0) & (y != 1)).any(1)).any():
+                raise InputError(f"{parts[split].locate(int(odd.argmax()))}: with task: multilabel, labels are 0 or 1")
+        return train.labels or tuple(range(train.y.shape[1])), {split: y.astype(np.int64) for split, y in ys.items()}
+    # Each listed label becomes a row of its own, to be read as any other label is.
+    owners, singles = {}, {}
+    for split, part in parts.items():
+        found = [
+            (row, word) for row, text in enumerate(_texts(part)) for word in re.split("[,;|]", text) if word.strip()
+        ]
+        owners[split] = rows = [row for row, _ in found]
+        words = np.array([word for _, word in found] or [""], object)
+        singles[split] = replace(part, y=words, locate=partial(_locate_owner, part, rows or [0]))
+    classes, indices = classify(singles, (), legacy=False)
+    limits.check_size(train.where, len(train.y), len(classes))
+    ys = {split: np.zeros((len(part.y), len(classes)), np.int64) for split, part in parts.items()}
+    for split, y in ys.items():
+        y[owners[split], indices[split]] = 1
+    return classes, ys
+
+
+def _locate_owner(part: Part, rows: list[int], index: int) -> str:
+    return part.locate(rows[index])
 
 
 def targets(part: Part) -> np.ndarray:
@@ -68,7 +132,7 @@ def _texts(part: Part) -> list[str]:
         if not one_hot.all():
             raise InputError(
                 f"{part.locate(int(one_hot.argmin()))}: expected one label or a one-hot row, got {y.shape[1]} values; "
-                "to predict them all, set data.task: regression"
+                f"to predict them all, set data.task: {'multilabel' if np.isin(y, (0, 1)).all() else 'regression'}"
             )
         y = y.argmax(1)
     y = y.ravel()

@@ -43,7 +43,7 @@ def labelled(files: dict[str, File], source: Files) -> dict[str, Part]:
 
 def inputs(file: File, schema: Schema) -> np.ndarray:
     found = list(chunks(file))
-    return _dense(found, _first_index(found, schema.first_index), prod(schema.input_shape)).x
+    return _dense(found, _first_index(found, schema.first_index), prod(schema.input_shape) + len(schema.skipped)).x
 
 
 def chunks(file: File) -> Iterator[Chunk]:
@@ -102,7 +102,9 @@ def _first_index(found: list[Chunk], given: int | None) -> int:
 def _dense(found: list[Chunk], first: int, width: int) -> Part:
     where, lines = found[0].where, np.concatenate([chunk.lines for chunk in found])
     limits.check_size(where, len(lines), width)
-    x = np.zeros((len(lines), width), np.result_type(*{chunk.values.dtype for chunk in found}))
+    dtype = np.result_type(*{chunk.values.dtype for chunk in found})
+    limits.check_sparse(where, len(lines) * width * dtype.itemsize, sum(len(chunk.values) for chunk in found))
+    x = np.zeros((len(lines), width), dtype)
     start = 0
     for chunk in found:
         columns = chunk.indices - first

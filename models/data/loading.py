@@ -1,9 +1,9 @@
 """The way in to all data. Readers are imported when needed, since their libraries are slow to start."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -27,8 +27,12 @@ SUFFIXES = (
 )
 
 
-def load(source: Source) -> tuple[Dataset, Callable[[], Split]]:
-    """The rows that a search may see, and a function that gives the test split. Faults in either are raised now."""
+def load(source: Source, legacy: bool = False) -> tuple[Dataset, Callable[[], Split]]:
+    """The rows that a search may see, and a function that gives the test split. Faults in either are raised now.
+
+    `legacy` gives a study that release 0.1.0 began the very rows that it began with: it keeps row counters, takes labels
+    as they are spelled, and may split equal rows.
+    """
     if isinstance(source, str):
         if source not in BUILT_IN:
             raise InputError(f"data: there is no data set {source!r}; {nearest(source, BUILT_IN)}")
@@ -39,8 +43,12 @@ def load(source: Source) -> tuple[Dataset, Callable[[], Split]]:
         contents = identify(files, str(path))
         if "train" not in contents.splits:
             raise InputError(f"{path} has no training split, only {' and '.join(contents.splits)}")
-        parts = _labelled(contents, source)
-    dataset, test = assemble(parts, source)
+        if contents.unknown and not legacy:
+            raise InputError(
+                f"{contents.unknown[0].where} is neither x nor y, and would be ignored; save the data without it"
+            )
+        parts = _labelled(contents, source, legacy)
+    dataset, test = assemble(parts, source, legacy)
     return dataset, lambda: test
 
 
@@ -58,22 +66,41 @@ def read_inputs(path: Path, schema: Schema) -> np.ndarray:
         if contents.format == "table":
             from paceline.models.data import tables
 
-            x = tables.inputs(tables.open_table(files[0], columns=schema.columns), schema)
+            x = tables.inputs(tables.open_table(files[0], columns=schema.columns, every_row=True), schema)
         else:
             x = arrays.read(files[0]) if contents.format == "arrays" else libsvm.inputs(files[0], schema)
         return _conform(x, schema, files[0].where)
 
 
-def conform(values: np.ndarray | pandas.DataFrame, schema: Schema) -> np.ndarray:
-    """[rows, *input_shape], uint8 or float32, from rows in memory or from a single one."""
+def conform(values: Any, schema: Schema) -> np.ndarray:
+    """[rows, *input_shape], uint8 or float32, from rows in memory or from a single one. Named columns go by name."""
     where = "the input"
-    if hasattr(values, "columns") and not isinstance(values, np.ndarray):
+    if (frame := _frame(values)) is not None:
         from paceline.models.data import tables
 
-        values = tables.inputs(tables.from_frame(values, where), schema)
+        values = tables.inputs(tables.from_frame(frame, where), schema)
     with reading(where, TypeError):
         x = np.asarray(values)
         return _conform(x.astype(np.float64) if x.dtype.hasobject else x, schema, where)
+
+
+def _frame(values: Any) -> pandas.DataFrame | None:
+    """Whatever has named columns: a data frame of pandas or Polars, an Arrow table, records, or one named row."""
+    if isinstance(values, np.ndarray) and not values.dtype.names:
+        return None
+    import pandas
+
+    if isinstance(values, pandas.DataFrame):
+        return values
+    if isinstance(values, pandas.Series):
+        return values.to_frame().T.infer_objects() if values.index.inferred_type == "string" else None
+    if hasattr(values, "to_pandas"):
+        return _frame(values.to_pandas())
+    if isinstance(values, Mapping):
+        with reading("the input"):
+            return pandas.DataFrame({name: np.atleast_1d(column) for name, column in values.items()})
+    records = isinstance(values, np.ndarray) or (isinstance(values, list) and values and isinstance(values[0], Mapping))
+    return pandas.DataFrame(values) if records else None
 
 
 def check_upload(path: Path, name: str | None = None) -> None:
@@ -96,7 +123,7 @@ def check_upload(path: Path, name: str | None = None) -> None:
                 raise InputError(f"{split[0].where} holds no index:value pairs")
 
 
-def _labelled(contents: Contents, source: Files) -> dict[str, Part]:
+def _labelled(contents: Contents, source: Files, legacy: bool) -> dict[str, Part]:
     if contents.format == "arrays":
         return {split: arrays.labelled(files) for split, files in contents.splits.items()}
     if contents.format == "images":
@@ -108,10 +135,12 @@ def _labelled(contents: Contents, source: Files) -> dict[str, Part]:
         return libsvm.labelled(files, source)
     from paceline.models.data import tables
 
-    return tables.labelled(files, source)
+    return tables.labelled(files, source, legacy)
 
 
 def _conform(x: np.ndarray, schema: Schema, where: str) -> np.ndarray:
+    if schema.skipped and x.shape[-1:] == (schema.input_shape[0] + len(schema.skipped),):
+        x = np.delete(x, schema.skipped, -1)
     x = compact(np.atleast_1d(x), by_index(where))
     try:
         return reshape(x, schema, where)

@@ -21,6 +21,8 @@ class Part:
     y: np.ndarray  # the user's labels or targets
     locate: Callable[[int], str]  # names the file and row of a label
     schema: Schema  # only what the file itself says; the input shape is () unless it is certain
+    labels: tuple[str, ...] = ()  # the names of a table's label columns
+    passed_over: tuple[str, ...] = ()  # and of those that are row numbers by their name
 
 
 def compact(values: np.ndarray, locate: Callable[[int], str]) -> np.ndarray:

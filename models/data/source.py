@@ -1,6 +1,6 @@
 """The `data` entry of a spec."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
@@ -13,10 +13,14 @@ class Files(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     path: str = Field(min_length=1, max_length=4096)
-    label: str | None = Field(None, description="The column that holds the label or target: its name, first or last")
+    label: str | Annotated[list[str], Field(min_length=1)] | None = Field(
+        None, description="The column that holds the label or target: its name, first or last. Or several columns"
+    )
+    classes: list[str] = Field([], description="Labels to take as they are written, such as NA, or both a and A")
+    keep: list[str] = Field([], description="Columns to learn from although they look like row numbers")
     shape: tuple[PositiveInt, ...] | None = Field(None, description="Image shape of flat rows of pixels")
     first_index: Literal[0, 1] | None = Field(None, description="Where LIBSVM feature indices start")
-    task: Literal["classification", "regression"] = "classification"
+    task: Literal["classification", "multilabel", "regression"] = "classification"
     validation: float = Field(
         0.15, gt=0, lt=0.5, description="Share of rows held out, where the data has no such split"
     )

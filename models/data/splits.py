@@ -1,16 +1,22 @@
-"""Seeded, stratified splits."""
+"""Seeded, stratified splits and folds. Rows with equal inputs stay together, or a model could pass by memorising."""
 
 import hashlib
+import heapq
 
 import numpy as np
 
 
-def hold_out(strata: np.ndarray, share: float, leave: int = 1) -> np.ndarray:
-    """A mask of that share of the rows, which takes at least one row of each stratum and leaves `leave`."""
+def hold_out(strata: np.ndarray, share: float, leave: int = 1, groups: np.ndarray | None = None) -> np.ndarray:
+    """A mask of that share of the rows, which takes at least one row of each stratum and leaves `leave`.
+
+    With `groups` it takes and leaves whole groups, so the share is only approached.
+    """
+    if groups is not None:
+        return _hold_out_groups(strata, share, leave, groups)
     sizes = np.bincount(strata)
     # Rounding the running total, not each stratum, keeps the whole within one row of its share.
     counts = np.diff(np.round(np.cumsum(sizes) * share), prepend=0).clip(1, sizes - leave)
-    order = np.random.RandomState(0).permutation(len(strata))  # the one stream that NumPy promises never to change
+    order = _shuffled(len(strata))
     order = order[np.argsort(strata[order], kind="stable")]
     rank = np.arange(len(strata)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
     held = np.zeros(len(strata), bool)
@@ -18,15 +24,64 @@ def hold_out(strata: np.ndarray, share: float, leave: int = 1) -> np.ndarray:
     return held
 
 
-def content_order(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """A shuffle that depends on what the rows hold, and not on their order in a file or on their files' names."""
+def _hold_out_groups(strata: np.ndarray, share: float, leave: int, groups: np.ndarray) -> np.ndarray:
+    _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    # A group whose rows disagree counts towards the rarest of its strata, which needs it most.
+    by_rarity = np.lexsort((strata, np.bincount(strata)[strata]))
+    kinds = strata[by_rarity][np.unique(group_of[by_rarity], return_index=True)[1]]
+    order = _shuffled(len(sizes))
+    order = order[np.argsort(kinds[order], kind="stable")]
+    held = np.zeros(len(sizes), bool)
+    for own in np.split(order, np.flatnonzero(np.diff(kinds[order])) + 1):
+        wanted = share * sizes[own].sum()
+        small = own[sizes[own] <= max(wanted / 2, sizes[own].min())]  # a large group would be most of the split
+        count = np.searchsorted(np.cumsum(sizes[small]) - sizes[small] / 2, wanted)
+        held[small[: max(0, min(max(count, 1), len(own) - leave))]] = True
+    return held[group_of]
+
+
+def fold(y: np.ndarray, folds: int, number: int, groups: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that this fold trains on, and those that it is scored on. All folds have the same two sizes."""
+    first, dealt = y.reshape(len(y), -1)[:, 0], np.full(len(y), -1)
+    order = np.random.default_rng(0).permutation(len(y))
+    if groups is None:  # dealing rows out in order of their label stratifies them. The few left over always train
+        order = order[: len(y) - len(y) % folds]
+        dealt[order[np.argsort(first[order], kind="stable")]] = np.arange(len(order)) % folds
+        return np.flatnonzero(dealt != number), np.flatnonzero(dealt == number)
+    _, starts, group_of, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
+    places, loads = np.full(len(sizes), -1), [(0, place) for place in range(folds)]
+    largest = max(len(y) / folds / 2, sizes.min())  # a group that would be most of its fold always trains
+    for group in np.lexsort((order[starts], first[starts], -sizes)).tolist():
+        if sizes[group] <= largest:
+            load, places[group] = loads[0]
+            heapq.heapreplace(loads, (load + int(sizes[group]), int(places[group])))
+    dealt, least, most = places[group_of][order], min(loads)[0], max(loads)[0]
+    return np.sort(order[dealt != number][: len(y) - most]), np.sort(order[dealt == number][:least])
+
+
+def content_keys(x: np.ndarray) -> np.ndarray:
+    """A number for each row, which is equal for equal rows of one type."""
     keys = (hashlib.sha256(row.data).digest()[:8] for row in x.reshape(len(x), -1))
-    return np.lexsort((*y.reshape(len(y), -1).T, np.fromiter(keys, "S8", len(x)).view("<u8")))
+    return np.fromiter(keys, "S8", len(x)).view("<u8")
+
+
+def content_order(keys: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """A shuffle that depends on what the rows hold, and not on their order in a file or on their files' names."""
+    return np.lexsort((*y.reshape(len(y), -1).T, keys))
+
+
+def repeats(keys: np.ndarray) -> np.ndarray | None:
+    """The keys as groups, if any of them repeats."""
+    return keys if len(np.unique(keys)) < len(keys) else None
 
 
 def strata(y: np.ndarray) -> np.ndarray:
-    """Classes, or for regression up to ten equal bands of the first target."""
+    """Classes, or else up to ten equal bands of the first target."""
     if y.ndim == 1:
         return y
     rank = np.argsort(np.argsort(y[:, 0], kind="stable"))
     return rank * min(10, max(1, len(y) // 10)) // len(y)
+
+
+def _shuffled(count: int) -> np.ndarray:
+    return np.random.RandomState(0).permutation(count)  # the one stream that NumPy promises never to change

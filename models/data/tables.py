@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from math import prod
 from typing import TYPE_CHECKING
 
@@ -27,11 +28,13 @@ ROW_NUMBERS = re.compile(r"id|unnamed: 0(\.\d+)?|__index_level_\d+__", re.I)
 MAX_CELL = 256  # characters in a Parquet cell, which could otherwise repeat a huge one a million times for free
 
 
-def open_table(file: File, label: str | None = None, columns: tuple[str, ...] = ()) -> Table:
+def open_table(
+    file: File, labels: Collection[str] = (), columns: tuple[str, ...] = (), every_row: bool = False
+) -> Table:
     with file.open() as stream:
         if stream.read(4) == b"PAR1":
             return _parquet(b"PAR1" + stream.read(), file)
-    return delimited.table(file, {name.lower() for name in (*LABELS, *columns, tidy(label or ""))}, columns)
+    return delimited.table(file, {name.lower() for name in (*LABELS, *columns, *map(tidy, labels))}, columns, every_row)
 
 
 def from_frame(frame: pandas.DataFrame, where: str) -> Table:
@@ -44,19 +47,30 @@ def from_frame(frame: pandas.DataFrame, where: str) -> Table:
     return Table(where, names, len(names), batches, counting=" (counting from 0)")
 
 
-def labelled(files: dict[str, File], source: Files) -> dict[str, Part]:
+def labelled(files: dict[str, File], source: Files, legacy: bool) -> dict[str, Part]:
     parts: dict[str, Part] = {}
+    named = [source.label] if isinstance(source.label, str) else source.label or []
     for split in sorted(files, key=lambda split: split != "train"):
-        table = open_table(files[split], source.label)
-        label = _label(table, source.label)
-        features = [column for column in _candidates(table) if column != label]
+        table = open_table(files[split], named)
+        labels = [_label(table, name) for name in named] or [_likely_label(table, source.task, legacy)]
+        candidates = _candidates(table, source.keep)
+        features = [column for column in candidates if column not in labels]
         if not features:
             raise InputError(f"{table.where} has no columns besides the label")
         if parts and parts["train"].schema.columns and table.names:
             features = _by_name(table, parts["train"].schema.columns)
+        if len(labels) > 1 and source.task == "classification":
+            raise InputError("data.label: several columns need data.task: multilabel, or regression")
         columns = tuple(table.names[column] for column in features) if table.names else ()
-        schema = Schema((), columns=columns, label=table.names[label] if table.names else source.label)
-        parts[split] = _read(table, features, label, source.task == "regression", schema)
+        names = tuple(table.names[label] for label in labels) if table.names else tuple(named)
+        part = _read(table, features, labels, source.task == "regression", Schema((), columns=columns, label=names[0]))
+        used = {*candidates, *labels}
+        others = [
+            name or "(no name)"
+            for column, name in enumerate(table.names)
+            if column not in used and (name or column == 0)
+        ]
+        parts[split] = replace(part, labels=names, passed_over=tuple(others))
     return parts
 
 
@@ -66,19 +80,21 @@ def inputs(table: Table, schema: Schema) -> np.ndarray:
     if schema.columns and table.names and (not numbered or set(schema.columns) <= set(table.names)):
         features = _by_name(table, schema.columns)
     else:
-        names = [name.lower() for name in table.names]
+        names, fewest = [name.lower() for name in table.names], width
+        if len(features) >= width + len(schema.skipped):  # it has the training file's row numbers too
+            width += len(schema.skipped)
         if len(features) == width + 1 and schema.label in ("first", "last"):
             features.remove(_label(table, schema.label))
         elif len(features) == width + 1 and set(names) & set(LABELS):
-            features.remove(_label(table, None))
+            features.remove(_likely_label(table))
         elif set(names) & set(LABELS[:-1]):
             features = [column for column in features if names[column] not in LABELS[:-1]]
-        if len(features) != width:
+        if len(features) not in (fewest, width):
             raise InputError(
                 f"{table.where} has {len(features):,} columns of features, but the model takes {width:,}"
                 + ("; if one holds labels, name it label in a header" if len(features) == width + 1 else "")
             )
-    return _read(table, features, None, False, schema).x
+    return _read(table, features, [], False, schema).x
 
 
 def check(file: File) -> None:
@@ -132,33 +148,38 @@ def _parquet(content: bytes, file: File) -> Table:
     return Table(file.where, names, len(names), batches, counting=" (counting from 0)")
 
 
-def _candidates(table: Table) -> list[int]:
+def _candidates(table: Table, keep: Collection[str] = ()) -> list[int]:
     """The columns that may be a feature or the label."""
     if not table.names:
         return list(range(table.width))
     return [
         column
         for column, name in enumerate(table.names)
-        if name and not ROW_NUMBERS.fullmatch(name) and (column, name.lower()) != (0, "index")
+        if name in keep or (name and not ROW_NUMBERS.fullmatch(name) and (column, name.lower()) != (0, "index"))
     ]
 
 
-def _label(table: Table, name: str | None) -> int:
-    lowered, candidates = [found.lower() for found in table.names], _candidates(table)
-    if name and tidy(name).lower() in lowered:
+def _label(table: Table, name: str) -> int:
+    if tidy(name).lower() in (found.lower() for found in table.names):
         return _by_name(table, [tidy(name)])[0]
-    if name in ("first", "last") and candidates:
+    if name in ("first", "last") and (candidates := _candidates(table)):
         return candidates[0 if name == "first" else -1]
     if not table.names:
         raise InputError(f"{table.where} has no header; add one, or set data.label to first or last")
-    # Beside a label, y is a coordinate.
-    usual = [i for i, found in enumerate(lowered) if found in LABELS[:-1]] or [
-        i for i, found in enumerate(lowered) if found == "y"
-    ]
-    if len(usual) == 1 and not name:
+    raise InputError(f"{table.where} has no column {name!r} for data.label; it has {_some(table.names)}")
+
+
+def _likely_label(table: Table, task: str | None = None, legacy: bool = True) -> int:
+    if not table.names:
+        return _label(table, "")
+    lowered = [found.lower() for found in table.names]
+    usual = [column for column, found in enumerate(lowered) if found in LABELS]
+    others = [column for column in usual if lowered[column] != "y"]
+    # Beside an x and a label, y is a coordinate. But a class is no likely target of a regression.
+    if others and (legacy or ("x" in lowered and (task != "regression" or "class" not in lowered))):
+        usual = others
+    if len(usual) == 1:
         return usual[0]
-    if name:
-        raise InputError(f"{table.where} has no column {name!r} for data.label; it has {_some(table.names)}")
     choices = [table.names[column] for column in usual] or table.names
     raise InputError(f"{table.where}: cannot tell which column is the label; set data.label to one of {_some(choices)}")
 
@@ -185,13 +206,13 @@ def _some(names: Collection[str]) -> str:
     return ", ".join(shown if len(shown) <= 12 else [*shown[:8], "...", *shown[-3:]])
 
 
-def _read(table: Table, features: list[int], label: int | None, regression: bool, schema: Schema) -> Part:
+def _read(table: Table, features: list[int], labels: list[int], regression: bool, schema: Schema) -> Part:
     if twice := [name for name, count in Counter(schema.columns).items() if count > 1]:
         raise InputError(f"{table.where} has more than one column named {_some(twice)}")
     # Unnamed columns before the first name are an index. Later ones are a spreadsheet's empty margin, or a fault.
     named = next((column for column, name in enumerate(table.names) if name), 0)
     unnamed = [column for column, name in enumerate(table.names) if not name and column > named]
-    columns = features + ([] if label is None else [label, *unnamed])
+    columns = features + ([*labels, *unnamed] if labels else [])
     numbers, xs, ys, lines, count = Numbers(table), [], [], [], 0
     for rows, arrays in table.batches(columns):
         count += len(rows)
@@ -201,9 +222,14 @@ def _read(table: Table, features: list[int], label: int | None, regression: bool
             values[:] = numbers.read(cells, rows, column)
         xs.append(np.ascontiguousarray(compact(x, table.locate).T))
         lines.append(rows)
-        if label is not None:
-            cells, *margins = arrays[len(features) :]
-            ys.append(numbers.read(cells, rows, label) if regression else texts(cells))
+        if labels:
+            own, margins = arrays[len(features) :][: len(labels)], arrays[len(features) + len(labels) :]
+            if regression or len(labels) > 1:
+                ys.append(
+                    np.stack([numbers.read(cells, rows, label) for cells, label in zip(own, labels, strict=True)], 1)
+                )
+            else:
+                ys.append(texts(own[0]))
             for column, cells in zip(unnamed, margins, strict=True):
                 if filled := [row for row, text in zip(rows, texts(cells), strict=True) if text.strip()]:
                     raise InputError(f"{table.locate(filled[0], column)} has a value, but the header gives it no name")

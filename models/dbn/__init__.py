@@ -1,5 +1,6 @@
 """The deep belief network of Afzal et al.: two RBMs pre-trained by CD-1, an output layer, and three fine-tunings."""
 
+from collections.abc import Hashable
 from itertools import pairwise
 from math import prod
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -71,6 +72,9 @@ class DBNModel(Model[DBNParams]):
                 f"params.hidden1: on {prod(schema.input_shape):,} inputs the network has {size:,} parameters, "
                 f"over the limit of {MAX_PARAMETERS:,}; use fewer hidden units"
             )
+
+    def effect(self, params: DBNParams, schema: Schema) -> Hashable:
+        return repr(params.model_dump(exclude=set() if self.pretraining(params, schema, 1) else {"pretrain_eta"}))
 
     def size(self, params: DBNParams, schema: Schema) -> int:
         return sum((inputs + 1) * units for inputs, units in pairwise(params.sizes(schema)))

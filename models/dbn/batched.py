@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from paceline.models.data.dataset import Schema
 from paceline.models.dbn import DBNParams
@@ -88,6 +89,9 @@ class BatchedEngine(Engine):
         if y.is_floating_point():
             miss = outputs - y
             return miss.square().mean((1, 2)), miss * (2 / miss[0].numel())
+        if y.dim() > 2:
+            losses = functional.binary_cross_entropy_with_logits(outputs, y.float(), reduction="none")
+            return losses.mean((1, 2)), (outputs.sigmoid() - y) / y[0].numel()
         one_hot = (y[..., None] == self._classes).float()
         if self._noprop:  # Widrow and Hoff's LMS rule
             miss = outputs / LMS_PRECISION - one_hot

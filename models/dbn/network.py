@@ -37,7 +37,7 @@ class DBN(nn.Module):
     def __init__(self, params: DBNParams, schema: Schema) -> None:
         super().__init__()
         self.keep, self.gain = params.keep(schema), output_gain(params, schema)
-        self.lms = params.fine_tuning == "noprop" and not schema.regression
+        self.lms = params.fine_tuning == "noprop" and schema.task == "classification"
         self.layers = nn.ModuleList(nn.Linear(inputs, units) for inputs, units in pairwise(params.sizes(schema)))
         if params.fine_tuning == "noprop":
             self.layers[:-1].requires_grad_(False)

@@ -1,5 +1,6 @@
 """The maxout residual network with stochastic input shortcuts, of Oyedotun et al."""
 
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from pydantic import Field, field_validator
@@ -142,8 +143,11 @@ class SResNetModel(Model[SResNetParams]):
             raise InputError("model: sresnet needs images; give flat rows of pixels a data.shape, or use model: dbn")
         if min(schema.input_shape[1:]) < 4:
             raise InputError(f"model: sresnet pools twice, so images must be 4x4 or more, got {schema.input_shape[1:]}")
-        if schema.regression and params.head not in ("auto", "softmax"):
-            raise InputError("params.head: an SVM head needs classes, and this data has regression targets")
+        if schema.task != "classification" and params.head not in ("auto", "softmax"):
+            raise InputError(f"params.head: an SVM head needs one class a row, and this data's task is {schema.task}")
+
+    def effect(self, params: SResNetParams, schema: Schema) -> Hashable:
+        return repr(params.model_dump(exclude={"head", "svm_c"}))  # heads are fitted only after the search
 
     def size(self, params: SResNetParams, schema: Schema) -> int:
         convolutions, maps, units = params.depth - 1, params.pieces * params.width, params.pieces * params.dense

@@ -32,7 +32,7 @@ class FusedEngine(Engine):
         device: torch.device,
         dtype: torch.dtype = torch.float16,
     ) -> None:
-        self._params, self._regression = params, schema.regression
+        self._params, self._regression, self._multilabel = params, schema.regression, schema.multilabel
         self.rounding = max(self.rounding, torch.finfo(dtype).eps)
         self._stack = Stack(trainable(SResNet(params, schema)), params.optimizer, slots, device)
         self._live = torch.zeros(slots, dtype=torch.int32, device=device)
@@ -105,6 +105,8 @@ class FusedEngine(Engine):
         return torch.baddbmm(bias[:, None], h if mask is None else h * mask, output.mT)
 
     def _losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        if self._multilabel:
+            return functional.binary_cross_entropy_with_logits(outputs, targets.float(), reduction="none").mean((1, 2))
         if self._regression:
             return (outputs - targets).square().mean((1, 2))
         return (

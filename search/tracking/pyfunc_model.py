@@ -21,9 +21,7 @@ class Winner(PythonModel):
         self, context: PythonModelContext, model_input: np.ndarray, params: dict[str, Any] | None = None
     ) -> Any:
         """Takes a data frame as well. MLflow warns of a type hint that names both."""
-        from paceline.models.data.loading import conform
-
-        return self._predictor.predict(conform(model_input, self._predictor.schema))
+        return self._predictor.predict(model_input)
 
 
 set_model(Winner())

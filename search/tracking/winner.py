@@ -75,8 +75,10 @@ def _signature(schema: Schema) -> ModelSignature:
     if schema.columns:
         # As doubles, MLflow would refuse the whole numbers of the very table that the model was trained on.
         inputs = Columns([ColSpec(AnyType(), name) for name in schema.columns])
-    else:
-        inputs = Columns([TensorSpec(np.dtype(np.float32), (-1, *schema.input_shape))])
+    else:  # rows may come with or without the training file's row numbers
+        inputs = Columns([TensorSpec(np.dtype(np.float32), (-1, -1) if schema.skipped else (-1, *schema.input_shape))])
+    if schema.multilabel:
+        return ModelSignature(inputs, Columns([TensorSpec(np.dtype(np.int64), (-1, schema.outputs))]))
     if schema.regression:
         return ModelSignature(inputs, Columns([TensorSpec(np.dtype(np.float32), (-1, schema.targets))]))
     return ModelSignature(inputs, Columns([TensorSpec(np.dtype(np.array(schema.classes).dtype.type), (-1,))]))
