@@ -73,8 +73,15 @@ def _list(args: argparse.Namespace) -> int:
     from paceline.api import report
     from paceline.search.studies import Studies
     from paceline.search.summary import summarise
+    from paceline.search.tracking.relocation import follow_home
 
-    summaries = [summarise(study) for study in Studies().all()]
+    follow_home()
+    summaries = []
+    for study in Studies().all():
+        try:
+            summaries.append(summarise(study))
+        except InputError as error:
+            print(f"paceline: {error}", file=sys.stderr)
     print(json.dumps(summaries) if args.json else report.overview(summaries))
     return 0
 

@@ -18,7 +18,7 @@ from paceline.models.errors import InputError
 from paceline.models.home import home
 from paceline.search.spec import StudySpec, parse_spec
 from paceline.search.status import Status
-from paceline.search.storage import redact, sync
+from paceline.search.storage import redact
 from paceline.search.studies import Conflict, Studies, Study, UnknownStudy, extends
 
 STUDY_VARIABLE, JOB_VARIABLE = "PACELINE_STUDY", "PACELINE_JOB"
@@ -133,7 +133,7 @@ class Dispatcher:
         job_id = f"paceline-{study.attrs()['identity']['id']}-{attempt}"
         study.set("job", Ticket(id=job_id, attempt=attempt, queued=since or time.time()).model_dump())
         study.set_status(study.status().ended("queued", "waiting for its turn"))
-        sync(study.storage)
+        study.sync()
         self.changed.set()
 
     def _open_tickets(self) -> list[tuple[Study, Ticket]]:

@@ -56,12 +56,31 @@ def _scores(summary: Summary, trial: dict[str, Any]) -> str:
     return ", ".join(f"{name} {figure(name, trial['metrics'].get(name), summary['task'])}" for name in names)
 
 
+def _data(task: str | None, reading: dict[str, Any] | None) -> list[tuple[str, str]]:
+    """What a user's files were taken for."""
+    if not reading:
+        return []
+    sizes = ", ".join(f"{count:,} {split}" for split, count in reading["rows"].items())
+    rows = [("Data", f"{task}{' of ' * bool(reading['label'])}{', '.join(reading['label'])}; rows: {sizes}")]
+    if reading["columns"]:
+        rows.append(("Columns", _some(reading["columns"])))
+    for reason in dict.fromkeys(reading["left_out"].values()):
+        rows.append(
+            ("Left out", f"{_some([name for name, why in reading['left_out'].items() if why == reason])} ({reason})")
+        )
+    return rows
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names if len(names) <= 24 else [*names[:16], f"and {len(names) - 16:,} more"])
+
+
 def describe(summary: Summary) -> str:
     task, best, objective = summary["task"], summary["best"], summary["objective"][0]
     rows = [
         ("Study", f"{summary['name']}: {summary['state']}" + (f" ({summary['reason']})" if summary["reason"] else ""))
     ]
-    rows.append(("Trials", _counts(summary)))
+    rows += [*_data(task, summary["data"]), ("Trials", _counts(summary))]
     if summary["engine"]:
         rows.append(
             ("Trained", f"{summary['epochs']} epochs in {_duration(summary['elapsed'])}, {summary['engine']} engine")
@@ -124,6 +143,7 @@ def forecast(found: Forecast) -> str:
     workers = f"{found.workers} {found.device.upper()} worker{'s' * (found.workers > 1)}"
     rows = [
         ("Study", f"{found.name} is valid, and nothing was stored"),
+        *_data(found.task, found.data),
         ("Trains on", f"{workers}, {found.engine} engine"),
     ]
     rows.append(
@@ -182,6 +202,12 @@ def live(name: str) -> Iterator[None]:
                 summary = summarise(study)
             except Exception:  # not stored yet, or a fault that the driver meets and reports
                 continue
+            if not shown:
+                rows = [
+                    *_data(summary["task"], summary["data"]),
+                    *(("Note", note) for note in study.attrs()["origin"].get("notes", ())),
+                ]
+                print(*_table(rows), sep="\n", end="\n" * bool(rows), file=sys.stderr, flush=True)
             line = _progress_line(summary)
             if console.is_terminal:
                 bar.start()

@@ -8,6 +8,7 @@ from paceline.models.data.builtin import DIGITS
 from paceline.models.data.dataset import Schema
 from paceline.models.errors import nearest
 from paceline.models.home import data_dir
+from paceline.search import preflight
 from paceline.search.problem import UPLOAD
 from paceline.search.space import Space
 from paceline.search.spec import SpecError, StudySpec
@@ -47,4 +48,4 @@ def check(spec: StudySpec, store: Store, *, sees_data_folder: bool) -> None:
     permit(spec, store, sees_data_folder=sees_data_folder)
     space = Space(spec, registry.find(spec.model))
     if isinstance(spec.data, str):
-        space.check_data(SCHEMAS[spec.data])
+        preflight.check(space, SCHEMAS[spec.data], legacy=True)  # the job tells a new study from one that has begun

@@ -59,6 +59,8 @@ class Summary(Open):
     rate: float = Field(description="Trial-epochs a second", examples=[61.5])
     time_left: float | None = Field(description="Seconds", examples=[240.0])
     engine: str | None = Field(examples=["fused"])
+    notes: list[str] = Field(description="What to know about its data, its parameters and its engines")
+    data: dict[str, Any] | None = Field(description="For your own files: the label, and the columns used and left out")
     counts: dict[str, int] = Field(examples=[{"complete": 31, "pruned": 223, "failed": 2, "running": 0}])
     best: Best | None
     has_model: bool

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from paceline.models import augment, masks
+from paceline.models.activity import beat
 from paceline.models.engine import Batch, Engine, State
 from paceline.models.graphs import Graph
 from paceline.models.model import Model
@@ -106,6 +107,7 @@ class Cohort:
 
     def take_step(self) -> None:
         """The next step of the plan."""
+        beat()
         if self.graphed:
             self._graph.run(self._step)
         else:
@@ -139,6 +141,7 @@ class Cohort:
             self._graph, self._augmenting = Graph(), augmenting
 
     def _inputs(self, rows: Tensor) -> Tensor:
+        beat()
         x = self.data.x.index_select(0, rows.flatten()).unflatten(0, rows.shape)
         return x.float().sub_(self._shift).div_(self._scale)
 

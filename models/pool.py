@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from paceline.models.activity import doing
 from paceline.models.cohort import Cohort, Member, Metrics
 from paceline.models.device import out_of_memory
 from paceline.models.engine import State
@@ -22,6 +23,7 @@ PATIENCE = 2  # epochs for which a cohort may stay half empty before it is rebui
 @dataclass(frozen=True)
 class Failure:
     reason: str
+    retry: bool = False  # the cause may lie with the machine, so a later run should try again
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,10 @@ class Pool:
         group.jobs[key] = _Job(members, states or [None] * len(members), epoch)
         self._group_of[key] = group
 
+    def keep_apart(self, key: str) -> None:
+        """From when it is next added, the job has a cohort of its own."""
+        self._suspects.add(key)
+
     def remove(self, key: str) -> None:
         group = self._group_of.pop(key)
         for slot in group.jobs.pop(key).slots:
@@ -94,7 +100,8 @@ class Pool:
         outcomes: dict[str, Metrics | Failure | Evicted] = {}
         for group in list(self._groups.values()):
             try:
-                metrics = self._seat(group).train_epoch()
+                with doing("training", group.jobs):
+                    metrics = self._seat(group).train_epoch()
             except Exception as error:
                 outcomes |= self._disband(group, error)
                 continue
@@ -156,13 +163,13 @@ class Pool:
         cause = f"{type(error).__name__}: {error}"
         if out_of_memory(error):
             if alone and not oversized:
-                return {keys[0]: Failure(f"out of memory: the trial is too large to run alone ({cause})")}
+                return {keys[0]: Failure(f"out of memory: the trial is too large to run alone ({cause})", retry=True)}
             self._limits[group.shape] = max(1, size // 2)
             self.notes.add("the device ran out of memory, so the cohort was made smaller")
         elif len(keys) > 1:
             self._suspects.update(keys)
         elif keys[0] in self._demoted or type(engine) is self._model.plain_engine():
-            return {keys[0]: Failure(cause)}
+            return {keys[0]: Failure(cause, retry=isinstance(error, ImportError))}
         else:
             self._suspects.add(keys[0])
             self._demoted[keys[0]] = f"a trial went on as the plain module, since its engine failed: {one_line(error)}"

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from pydantic import TypeAdapter
-from safetensors import SafetensorError
-from safetensors.torch import load, save
 from torch import Tensor
 
-from paceline.models import heads, registry, svm
+from paceline.models import checksums, heads, registry, svm
+from paceline.models.activity import beat
 from paceline.models.data.dataset import Schema, Split
 from paceline.models.data.loading import conform
 from paceline.models.engine import State
@@ -104,7 +103,7 @@ class Predictor:
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / WEIGHTS).write_bytes(save(join(self.members)))
+        (folder / WEIGHTS).write_bytes(checksums.dumps(join(self.members)))
         description = {
             "format": FORMAT,
             "model": self.model.export(folder),
@@ -122,8 +121,10 @@ class Predictor:
                 raise ValueError(f"it has format {found}, and this version of paceline reads format {FORMAT}")
             model = registry.find(description["model"], folder)
             params, schema = model.params(**description["params"]), _SCHEMA.validate_python(description["schema"])
-            return cls(model, params, schema, description["head"], separate(load((folder / WEIGHTS).read_bytes())))
-        except (OSError, KeyError, ValueError, SafetensorError) as error:
+            if not (weights := checksums.loads((folder / WEIGHTS).read_bytes())):
+                raise ValueError(f"{WEIGHTS} is damaged. Running its study again writes it anew")
+            return cls(model, params, schema, description["head"], separate(weights))
+        except (OSError, KeyError, ValueError) as error:
             raise InputError(f"{folder}: cannot load the model: {error}") from error
 
     @torch.no_grad()
@@ -131,6 +132,7 @@ class Predictor:
         """[members, N, outputs]"""
         outputs = torch.empty(len(self._networks), len(x), self.schema.outputs)
         for first in range(0, len(x), CHUNK_ROWS):
+            beat()
             chunk = torch.from_numpy(np.array(x[first : first + CHUNK_ROWS], np.float32))
             part = torch.stack([network(chunk) for network in self._networks]).float()
             sound = chunk.isfinite().flatten(1).all(1) & part.isfinite().all(2).all(0)

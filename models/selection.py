@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from paceline.models.activity import doing
 from paceline.models.cohort import Cohort, Member
 from paceline.models.device import out_of_memory
 from paceline.models.engine import Engine, Option, Unavailable
@@ -88,12 +89,13 @@ class Selector:
 
     def _check(self, number: int, reference: Reference, engine: Engine, slots: int) -> str | None:
         name, failure = f"engine-{number}", None
-        deaths = int((self._deaths and self._deaths.get(name)) or 0)
+        deaths = ((self._deaths and self._deaths.get(name)) or b"").count(b"+")
         if deaths >= MAX_DEATHS:
             return f"it crashed the worker {deaths} times"
         self._record(name, deaths + 1)
         try:
-            reference.check(engine, slots)
+            with doing(f"checking {name}"):  # no trial is to blame for what happens here
+                reference.check(engine, slots)
         except Exception as error:
             failure = str(error) if isinstance(error, Mismatch) else one_line(error)
         if self.data.device.type == "cuda":
@@ -116,7 +118,7 @@ class Selector:
 
     def _record(self, name: str, deaths: int) -> None:
         if self._deaths:
-            self._deaths.put(name, str(deaths).encode())
+            self._deaths.put(name, b"+" * deaths)
 
 
 class _NoReference(Exception):

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paceline.models import checksums
 from paceline.models.data.dataset import Dataset, Schema
 from paceline.models.data.splits import fold
 from paceline.models.engine import State
@@ -116,12 +117,11 @@ class DeviceData:
         return np.arange(size), np.arange(size, len(dataset.y))
 
     def shared(self, name: str, compute: Callable[[], State]) -> State:
-        from safetensors.torch import load, save
-
         if name not in self._shared:
-            stored = self._shelf.get(name) if self._shelf is not None else None
-            state = load(stored) if stored else compute()
-            if self._shelf is not None and not stored:
-                self._shelf.put(name, save(state))
+            state = checksums.loads(self._shelf.get(name) if self._shelf is not None else None)
+            if state is None:
+                state = compute()
+                if self._shelf is not None:
+                    self._shelf.put(name, checksums.dumps(state))
             self._shared = dict([*self._shared.items()][-15:]) | {name: state}
         return self._shared[name]

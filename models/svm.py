@@ -11,6 +11,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from paceline.models.activity import beat
+
 # Elements in one working array. A single member or problem that is larger goes alone.
 ELEMENTS = {"cpu": 2**21, "cuda": 2**27}
 # A large C takes Newton's method hundreds of steps from zero, and a few from the solution for a tenth of it.
@@ -67,6 +69,7 @@ def _solve(x: Tensor, signs: Tensor, ridges: Tensor) -> Tensor:
     stage, steps = torch.zeros_like(problem), torch.zeros_like(problem)
     w, slack = optima[:, 0].clone(), torch.ones_like(y)
     while len(problem):
+        beat()
         active, ridge = slack > 0, ridges[stage]
         direction = _ridge_regressions(x, problem // classes, y, active, ridge) - w
         spread = x.new_zeros(len(optima), x.shape[2]).index_copy_(0, problem, direction).view(members, classes, -1)

@@ -3,9 +3,8 @@
 import json
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load, save
 
+from paceline.models import checksums
 from paceline.models.cohort import Metrics
 from paceline.models.engine import State
 from paceline.models.predictor import join, separate
@@ -15,14 +14,14 @@ FORMAT = 1
 
 def pack(states: list[State], curve: list[Metrics]) -> bytes:
     header = json.dumps({"format": FORMAT, "curve": curve}).encode()
-    return save(join(states) | {"header": torch.frombuffer(bytearray(header), dtype=torch.uint8)})
+    return checksums.dumps(join(states) | {"header": torch.frombuffer(bytearray(header), dtype=torch.uint8)})
 
 
 def unpack(content: bytes | None) -> tuple[list[State], list[Metrics]]:
     """Nothing for a missing or damaged file: training then starts again from its seed, to the same result."""
+    tensors = checksums.loads(content) or {}
     try:
-        tensors = load(content or b"")
-    except SafetensorError:
+        curve = json.loads(tensors.pop("header").numpy().tobytes())["curve"]
+    except KeyError, ValueError:
         return [], []
-    header = json.loads(tensors.pop("header").numpy().tobytes())
-    return separate(tensors), header["curve"]
+    return separate(tensors), curve

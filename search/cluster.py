@@ -6,12 +6,13 @@ import os
 import secrets
 import site
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest.mock import Mock, patch
 
 from paceline.models.errors import InputError
 from paceline.models.home import home
+from paceline.search.scratch import scratch_folder
 
 USER_HOME = "PACELINE_USER_HOME"
 
@@ -84,19 +85,23 @@ def _lean() -> Iterator[None]:
 def connect() -> Iterator[bool]:
     """Yields whether the cluster is our own. Its processes end with the calling thread at the latest."""
     import ray
+    from ray._common.utils import get_default_system_temp_dir
     from ray._private import ray_constants
     from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     if ray.is_initialized():
         yield False
         return
+    scratch = ExitStack()
     private, routable = not os.environ.get("RAY_ADDRESS"), ray_constants.ENABLE_RAY_CLUSTER
     try:
         if private:
             ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its variable when it was imported
             AuthenticationTokenLoader.instance().reset_cache()
             with environment(private_environment(home() / "ray") | foreground_environment()), _lean():
-                ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
+                # Not under the home folder, because Ray's sockets need short paths.
+                folder = scratch.enter_context(scratch_folder(get_default_system_temp_dir()))
+                ray.init("local", include_dashboard=False, logging_level=logging.ERROR, _temp_dir=str(folder))
         else:
             ray.init(logging_level=logging.ERROR)
         yield private
@@ -105,6 +110,7 @@ def connect() -> Iterator[bool]:
         collecting = gc.isenabled()
         gc.disable()
         ray.shutdown()
+        scratch.close()
         if collecting:
             gc.enable()
         if private:

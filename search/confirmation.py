@@ -9,6 +9,7 @@ from collections import Counter
 from statistics import fmean, stdev
 from typing import Any
 
+from paceline.models.checksums import intact
 from paceline.search.messages import Assignment, Report, StudyFailed
 from paceline.search.searching import derive_seed
 from paceline.search.space import Space
@@ -24,6 +25,9 @@ class Members:
         attrs = study.attrs()
         self._assignments = {assignment.key: assignment for assignment in assignments}
         self.results = {key: attrs[f"member/{key}"] for key in self._assignments if f"member/{key}" in attrs}
+        if phase == "refit":  # one whose weights are damaged trains again
+            refits = study.store / "refits"
+            self.results = {key: end for key, end in self.results.items() if end["diverged"] or intact(refits.get(key))}
         self._waiting = [key for key in self._assignments if key not in self.results]
         self._progress: dict[str, int] = {}
 

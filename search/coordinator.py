@@ -1,21 +1,20 @@
 """Hands a study's work to workers and takes their reports. It knows nothing of Ray or of the clock."""
 
 import math
-from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from optuna.pruners import BasePruner
 from optuna.samplers import BaseSampler
 
 from paceline.search import confirmation
+from paceline.search.blame import Blame
 from paceline.search.confirmation import Members
-from paceline.search.messages import Reply, Report, Request, StudyFailed
+from paceline.search.messages import Lost, Reply, Report, Request, StudyFailed
 from paceline.search.searching import Search
 from paceline.search.space import Space
 from paceline.search.studies import Study
 from paceline.search.trials import Trial
-
-CRASHES = 5  # deaths of its worker, with no new epoch between them, after which a network is held to be the cause
 
 
 class Coordinator:
@@ -31,8 +30,7 @@ class Coordinator:
 
         self.held: dict[str, set[str]] = {}  # keys, by worker
         self.expected_workers = 1
-        self._crashes: Counter[str] = Counter()
-        self._furthest: dict[str, int] = {}
+        self._blame = Blame()
         self.epochs = 0
         self.engines: set[str] = set()
         self.notes: set[str] = set()
@@ -57,18 +55,18 @@ class Coordinator:
         work = self.stage.backlog + sum(map(len, self.held.values()))
         wanted = min(request.capacity, math.ceil(work / max(len(self.held), self.expected_workers)))
         while len(held) < wanted and self.stage.backlog:
-            reply.assignments.append(self.stage.next())
-            held.add(reply.assignments[-1].key)
+            assignment = self.stage.next()
+            reply.assignments.append(
+                replace(assignment, apart=True) if assignment.key in self._blame.apart else assignment
+            )
+            held.add(assignment.key)
         return reply
 
-    def lose(self, worker: str, cause: str) -> None:
+    def lose(self, worker: str, lost: Lost) -> None:
         """A worker died. What it held goes on elsewhere."""
         held = self.held.get(worker, set())
-        for key in sorted(held):
-            self._crashes[key] += 1
-            if self._crashes[key] >= CRASHES:
-                reason = f"its worker died {CRASHES} times without progress, perhaps out of memory: {cause}"
-                self._take(Report(key, 0, end="failed", reason=reason), held)
+        for report in self._blame.failures(held, lost):
+            self._take(report, held)
         self.release(worker)
 
     def release(self, worker: str) -> None:
@@ -102,14 +100,12 @@ class Coordinator:
         return self.stage.epochs_left(rate) + later * self.space.epochs
 
     def _take(self, report: Report, held: set[str]) -> bool:
-        key, epochs = report.key, report.start + len(report.curve)
-        if epochs > self._furthest.get(key, 0):
-            self._furthest[key] = epochs
-            self._crashes.pop(key, None)
+        key = report.key
+        self._blame.progress(key, report.start + len(report.curve))
         held.remove(key)  # first: a report that fails the study has still ended its trial
         ended = self.stage.report(report)
         if ended:
-            self._furthest.pop(key, None)
+            self._blame.forget(key)
         else:
             held.add(key)
         return ended

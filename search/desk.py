@@ -106,14 +106,14 @@ class Desk:
             self._coordinator.notes.add(text)
 
     def _lose(self, event: Lost) -> None:
-        log.warning("A worker died, and is being replaced: %s", redact(event.cause))
+        log.warning("A worker died, and is being replaced: %s", redact(event.fault or event.cause))
         lost = self._seated(event.seat)
         for worker in lost:
-            self._coordinator.lose(worker, event.cause)
+            self._coordinator.lose(worker, event)
         self._dead.update(lost)
         self._stillbirths[event.seat] += not lost
         if self._stillbirths[event.seat] >= STILLBIRTHS:
-            raise StudyFailed(f"workers keep dying as they start: {event.cause}")
+            raise StudyFailed(f"workers keep dying as they start: {event.fault or event.cause}")
 
     def _seated(self, seat: str) -> list[str]:
         return [worker for worker in self._coordinator.held if worker.startswith(f"{seat}/")]

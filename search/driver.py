@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 from optuna.pruners import BasePruner
 from optuna.samplers import BaseSampler
 
+from paceline.models.checksums import intact
 from paceline.models.errors import InputError
+from paceline.search import verdict
 from paceline.search.confirmation import Members
 from paceline.search.coordinator import Coordinator
 from paceline.search.desk import Desk
@@ -110,8 +112,10 @@ class Driver:
             if replies:
                 fleet.answer(replies)
             coordinator.search.ledger.sync()
-            if coordinator.stage.phase == "refit" and not warmed:  # torch takes seconds to import
-                threading.Thread(target=import_module, args=("paceline.search.verdict",), daemon=True).start()
+            if (
+                coordinator.stage.phase == "refit" and not warmed and not self._problem.process
+            ):  # torch takes seconds to import
+                threading.Thread(target=import_module, args=("paceline.models.predictor",), daemon=True).start()
                 warmed = True
             self._lease.update(state=desk.state, reason=desk.reason, **progress.figures())
         fleet.close()
@@ -120,13 +124,14 @@ class Driver:
         study, previous = self._study, self._study.attrs().get("result")
         if coordinator.choice:
             winner, best = coordinator.choice
-            if previous and previous["winner"] == winner.number:  # an extension found nothing better
+            exported = study.store / f"model-{winner.number}"
+            # An extension may have found nothing better.
+            if previous and previous["winner"] == winner.number and intact(exported.get("weights.safetensors")):
                 test_error = previous["best"]["test_error"]
             else:
                 assert isinstance(coordinator.stage, Members)
                 keys = sorted(key for key, result in coordinator.stage.results.items() if not result["diverged"])
                 self._lease.update(state="running", reason=None, phase="test", running={}, workers=0)
-                verdict = self._in_background(lambda: import_module("paceline.search.verdict"))
                 test_error = self._in_background(
                     lambda: verdict.test_and_export(study, self._problem, winner, best["head"], keys)
                 )
@@ -149,6 +154,8 @@ class Driver:
         def attempt() -> None:
             try:
                 future.set_result(work())
+            except KeyboardInterrupt:  # how a call to the user's code ends at a stop
+                future.set_exception(_Stopped())
             except Exception as error:
                 future.set_exception(error)
 

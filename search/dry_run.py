@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -25,6 +25,7 @@ from paceline.search.running import check
 from paceline.search.space import Space
 from paceline.search.spec import MAX_TRIALS, StudySpec
 from paceline.search.studies import Studies, UnknownStudy
+from paceline.search.user_process import UserProcess
 
 SAMPLES = 6  # settings drawn from the space. Those of one shape are timed once
 SECONDS = 3.0  # of timing, shared among the shapes
@@ -35,6 +36,8 @@ ENDING_SECONDS = 4.0  # for the test, the export and MLflow
 @dataclass(frozen=True)
 class Forecast:
     name: str
+    task: str
+    data: dict[str, Any] | None  # as in a study's summary
     device: str
     workers: int
     engine: str
@@ -54,11 +57,12 @@ class _Timing:
 
 
 def dry_run(spec: StudySpec, folder: Path) -> Forecast:
-    problem, done, searched = check(spec, folder), 0, 0.0
+    with closing(UserProcess()) as process:
+        problem, done, searched = check(spec, folder, process), 0, 0.0
     with suppress(UnknownStudy):
         study = Studies().get(spec.name)
         done, searched = sum(trial.finished for trial in study.trials()), study.status().searched
-    space, notes = problem.space, []
+    space, notes = problem.space, [*problem.notes]
     with cluster.connect() as private:
         arguments = spec, space.model, ray.put(problem.dataset), _draw(space)
         for cpu_only in (False, True):
@@ -78,6 +82,8 @@ def dry_run(spec: StudySpec, folder: Path) -> Forecast:
     starting = min(timing.started for timing in timings) - psutil.Process().create_time()
     return Forecast(
         spec.name,
+        problem.dataset.schema.task,
+        problem.origin()["reading"],
         "gpu" if placement.gpu else "cpu",
         workers,
         ", ".join(sorted({name for timing in timings for name in timing.engines})),
@@ -93,8 +99,8 @@ def _draw(space: Space) -> list[Any]:
     study, drawn = create_study(sampler=samplers.RandomSampler(space.spec.seed)), []
     for _ in range(SAMPLES):
         with suppress(InputError):
-            drawn.append(space.params(space.draw(study.ask()._suggest)))
-    return drawn or [space.corners[0]]
+            drawn.append(dict(space.params(space.draw(study.ask()._suggest))))
+    return drawn or [dict(space.corners[0])]
 
 
 def _on_every_worker(placement: Placement, arguments: tuple[Any, ...]) -> list[_Timing | str]:
@@ -122,6 +128,7 @@ def _time_networks(
     if placement.gpu and (obstacle := device.gpu_obstacle()):
         return obstacle
     data = DeviceData(dataset, model.scaling, device.prepare(placement.gpu, placement.threads))
+    drawn = [model.params(**values) for values in drawn]
     selector, shapes = Selector(model, data), [model.shape(params, data.schema) for params in drawn]
     paces, started = {}, math.inf
     engines: set[str] = set()

@@ -2,8 +2,8 @@
 
 import logging
 import queue
-import tempfile
 import threading
+import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,15 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from paceline.search import cluster
 from paceline.search.desk import Event
-from paceline.search.messages import Lost, Reply, StudyFailed
+from paceline.search.liveness import Liveness
+from paceline.search.messages import Lost, Pulse, Reply, StudyFailed
 from paceline.search.nodes import await_node
 from paceline.search.placement import Placement
 from paceline.search.problem import Problem
 from paceline.search.relay import Relay
+from paceline.search.scratch import scratch_folder
 from paceline.search.store import Store
+from paceline.search.watchdog import stall_seconds
 from paceline.search.worker import Brief, Worker, check_store
 
 TUNE_VARIABLES = {
@@ -67,6 +70,7 @@ class Fleet:
         self._closing = threading.Event()
         self._dismissing = threading.Event()  # the present workers
         self._relay: Any = None
+        self._stall = stall_seconds()
         self._thread = threading.Thread(target=self._run, daemon=True, name="fleet")
         self._thread.start()
 
@@ -128,19 +132,20 @@ class Fleet:
         relay = ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy=here)(Relay)
         # Each worker that ever started holds one call open, for its dismissal.
         self._relay = relay.options(name=f"relay-{token}", max_concurrency=100_000).remote()
-        pump = threading.Thread(target=self._pump, args=(supplies,), daemon=True, name="relay")
+        liveness = Liveness(self._stall)
+        pump = threading.Thread(target=self._pump, args=(supplies, liveness), daemon=True, name="relay")
         pump.start()
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # it warns of unplaced workers, which are meant
         try:
-            with tempfile.TemporaryDirectory(prefix="paceline-") as folder, _TUNE_SETTINGS:
+            with scratch_folder() as folder, _TUNE_SETTINGS:
                 tune.Tuner(
                     Worker,
-                    param_space={"relay": f"relay-{token}", "resources": placement.resources},
+                    param_space={"relay": f"relay-{token}", "resources": placement.resources, "stall": self._stall},
                     tune_config=tune.TuneConfig(
-                        num_samples=placement.workers, scheduler=_ReportingScheduler(self._events)
+                        num_samples=placement.workers, scheduler=_ReportingScheduler(self._events, liveness)
                     ),
                     run_config=tune.RunConfig(
-                        storage_path=folder,
+                        storage_path=str(folder),
                         verbose=0,
                         stop=_DismissingStopper(self._dismissing, self._relay),
                         failure_config=tune.FailureConfig(max_failures=-1),
@@ -156,10 +161,17 @@ class Fleet:
         ray.kill(self._relay)
         pump.join()
 
-    def _pump(self, supplies: list[Any]) -> None:
+    def _pump(self, supplies: list[Any], liveness: Liveness) -> None:
+        taking, last = None, time.monotonic()
         while not self._dismissing.is_set():
+            now = time.monotonic()
+            liveness.tick(min(now - last, 2))  # any longer, and it was this process that stood still
+            taking, last = taking or self._relay.take.remote(), now
+            if not ray.wait([taking], timeout=1)[0]:
+                continue
+            taken, taking = taking, None
             try:
-                if (requests := ray.get(self._relay.take.remote())) is None:
+                if (requests := ray.get(taken)) is None:
                     ray.get(self._relay.supply.remote(supplies))
             except RayActorError:  # it restarts, and so do the workers that were calling it
                 self._dismissing.wait(0.2)
@@ -168,7 +180,10 @@ class Fleet:
                 self._events.put(error)
                 return
             for request in requests or ():
-                self._events.put(request)
+                if isinstance(request, Pulse):
+                    liveness.hear(request)
+                else:
+                    self._events.put(request)
 
 
 class _Unsaved:
@@ -194,15 +209,17 @@ class _DismissingStopper(_Unsaved, tune.Stopper):
 class _ReportingScheduler(_Unsaved, FIFOScheduler):
     """Not a callback: given one, Tune imports MLflow for its usage statistics, which delays the workers by seconds."""
 
-    def __init__(self, events: queue.SimpleQueue[Event]) -> None:
+    def __init__(self, events: queue.SimpleQueue[Event], liveness: Liveness) -> None:
         super().__init__()
-        self._events = events
+        self._events, self._liveness = events, liveness
 
     def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
         # `trial.get_error` reads a copy that Tune makes only when it saves its state.
         report = Path(trial.error_file).read_text(errors="replace") if trial.error_file else ""
         lines = [line.strip() for line in report.splitlines() if line.strip()]
-        self._events.put(Lost(trial.trial_id, (lines or ["no cause is known"])[-1][:400]))
+        death, cause = self._liveness.death(trial.trial_id)
+        cause = cause or (lines or ["no cause is known"])[-1][:400]
+        self._events.put(Lost(trial.trial_id, cause, death.keys, death.fault))
 
 
 def _on(node_id: str) -> NodeAffinitySchedulingStrategy:

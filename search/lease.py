@@ -7,7 +7,7 @@ from uuid import uuid4
 
 from paceline.models.errors import InputError
 from paceline.search.status import HEARTBEAT, LEASE, Driver, Status, StudyState
-from paceline.search.storage import redact, sync
+from paceline.search.storage import redact
 from paceline.search.studies import Conflict, Study
 
 SLOWEST_BEAT = 5.0  # seconds; a long study writes its status less often, to keep the journal short
@@ -58,7 +58,7 @@ class Lease:
         self._thread.join()
         self._verify()
         self._study.set_status(self.status.ended(state, reason and redact(reason)))
-        sync(self._study.storage)
+        self._study.sync()
 
     def abandon(self) -> None:
         self._ending.set()

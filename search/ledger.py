@@ -19,7 +19,6 @@ from optuna.trial import FrozenTrial, TrialState
 
 from paceline.search.history import History
 from paceline.search.space import Space
-from paceline.search.storage import sync
 from paceline.search.studies import Study
 from paceline.search.writing import Change, Entries, entries, write
 
@@ -162,7 +161,7 @@ class Ledger:
 
     def sync(self) -> None:
         if self._unsynced:
-            sync(self._study.storage)
+            self._study.sync()
             self._unsynced = False
 
     def _change(self, number: int) -> Change:

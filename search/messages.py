@@ -1,6 +1,7 @@
 """What the coordinator and its workers say to each other."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 
@@ -18,6 +19,7 @@ class Assignment:
     seed: int
     rungs: frozenset[int] = frozenset()  # epochs after which it may be pruned
     head: str = "softmax"  # of a refit
+    apart: bool = False  # it was training as its worker died, and gets a cohort of its own
 
 
 @dataclass
@@ -25,8 +27,9 @@ class Report:
     key: str
     start: int  # epochs before the first of `curve`. It goes back to 0 when training restarts from a checkpoint
     curve: list[dict[str, float]] = field(default_factory=list)
-    end: Literal["complete", "diverged", "failed"] | None = None
+    end: Literal["complete", "pruned", "diverged", "failed"] | None = None
     reason: str | None = None
+    retry: bool = False  # it failed, but perhaps through no fault of its own
     heads: dict[str, float] = field(default_factory=dict)  # validation error by head, of a confirmation
 
 
@@ -56,6 +59,19 @@ class Lost:
 
     seat: str
     cause: str
+    keys: tuple[str, ...] = ()  # of the networks whose code it was running
+    fault: str | None = None  # the crash or the stall, with its stack trace, unless it was killed from outside
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """A worker's watchdog is alive. It gets no reply."""
+
+    worker: str
+    actor: Any
+    node: str
+    record: Path  # where on that node the watchdog leaves word
+    keys: tuple[str, ...]
 
 
 @dataclass(frozen=True)

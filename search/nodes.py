@@ -7,6 +7,7 @@ meet, so a study finds GPU workers that are scaled to zero by asking for them.
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 import ray
 from ray.autoscaler.v2.utils import is_autoscaler_v2
@@ -19,6 +20,8 @@ from paceline.search.placement import MOST_TO_ADD, Placement, cluster_device, pl
 from paceline.search.spec import StudySpec
 
 NODE_SECONDS = 60.0  # how long to wait where nothing suggests that a fitting node will come
+SILENT_SECONDS = 120.0  # an autoscaler reports every five, and may take a minute to start
+SILENT = "its autoscaler does not report. See its log; on Kubernetes it must be able to reach the API server"
 
 
 def await_node(
@@ -30,10 +33,13 @@ def await_node(
 ) -> Placement | None:
     """None if the study ends first. `announce` hears of each placement that is waited for, and of the final one."""
     gpus_may_come = autoscaled = not fixed and is_autoscaler_v2(fetch_from_server=True)
-    demand, hopeful = _Demand(), time.monotonic()
+    demand, hopeful, silent = _Demand(), time.monotonic(), False
     try:
         while not closing.is_set():
-            refused = autoscaled and demand.is_refused()  # first, or a node that has just arrived would be missed
+            # An autoscaler that has gone silent adds no node either.
+            silent = autoscaled and demand.silence() > SILENT_SECONDS
+            refused = autoscaled and (silent or demand.is_refused())
+            # Only now, or a node that has just arrived would be missed.
             nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
             placement = place(spec, nodes, gpus_may_come, fixed, cpu_only)
             if placement.present:
@@ -53,8 +59,9 @@ def await_node(
             if not (refused if autoscaled else any(node.get(kind) for node in nodes)):
                 hopeful = time.monotonic()
             elif time.monotonic() - hopeful > NODE_SECONDS:
+                cause = SILENT if silent else "none was added"
                 raise StudyFailed(
-                    f"a worker needs {placement.describe()}, which no node of the cluster has, and none was added"
+                    f"a worker needs {placement.describe()}, which no node of the cluster has, and {cause}"
                 )
             closing.wait(0.5)
         return None
@@ -69,6 +76,7 @@ class _Demand:
         self.placement: Placement | None = None
         self._bundle: dict[str, float] = {}
         self._groups: list[PlacementGroup] = []
+        self._seen, self._seen_at = -1, time.monotonic()
 
     def ask(self, placement: Placement) -> None:
         self.withdraw()
@@ -79,11 +87,21 @@ class _Demand:
         while self._groups:
             remove_placement_group(self._groups.pop())
 
+    def silence(self) -> float:
+        """Seconds since the autoscaler last looked at the cluster."""
+        if (seen := _autoscaling_state().last_seen_cluster_resource_state_version) != self._seen:
+            self._seen, self._seen_at = seen, time.monotonic()
+        return time.monotonic() - self._seen_at
+
     def is_refused(self) -> bool:
         """Requests past a group's maximum are infeasible too, so all must be, with no node on its way."""
-        state = GetClusterStatusReply.FromString(internal_kv_get_gcs_client().get_cluster_status()).autoscaling_state
+        state = _autoscaling_state()
         infeasible = sum(
             [dict(request.resources_bundle) for request in gang.requests] == [self._bundle]
             for gang in state.infeasible_gang_resource_requests
         )
         return 0 < len(self._groups) <= infeasible and not (state.pending_instance_requests or state.pending_instances)
+
+
+def _autoscaling_state() -> Any:
+    return GetClusterStatusReply.FromString(internal_kv_get_gcs_client().get_cluster_status()).autoscaling_state

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from paceline.search.messages import Reply, Request, Unusable
+from paceline.search.messages import Pulse, Reply, Request, Unusable
 
 
 class Relay:
@@ -12,7 +12,7 @@ class Relay:
     def __init__(self) -> None:
         self._supplies: list[Any] = []
         self._supplied = asyncio.Event()
-        self._inbox: asyncio.Queue[Request | Unusable] = asyncio.Queue()
+        self._inbox: asyncio.Queue[Request | Unusable | Pulse] = asyncio.Queue()
         self._callers: dict[str, asyncio.Future[Reply]] = {}
         self._dismissed = asyncio.Event()
 
@@ -30,7 +30,10 @@ class Relay:
         self._inbox.put_nowait(request)
         return await reply
 
-    async def take(self) -> list[Request | Unusable] | None:
+    async def pulse(self, pulse: Pulse) -> None:
+        self._inbox.put_nowait(pulse)
+
+    async def take(self) -> list[Request | Unusable | Pulse] | None:
         """None after a start, until it has been supplied."""
         if not self._supplied.is_set():
             return None

@@ -8,16 +8,15 @@ from paceline.models.device import gpu_obstacle, prepare
 from paceline.models.errors import InputError
 from paceline.models.selection import GpuUnfit
 from paceline.search.messages import Assignment, Reply, StudyFailed
-from paceline.search.problem import Problem
-from paceline.search.running import check_origin
+from paceline.search.running import check
 from paceline.search.studies import Study
 from paceline.search.training import Training
 from paceline.search.trials import Trial
 
 
 def find_trial(study: Study, number: int) -> Trial:
-    trials = [trial for trial in study.trials() if trial.seed is not None]
-    if not 0 <= number < len(trials):
+    trials = study.trials()
+    if not 0 <= number < len(trials) or trials[number].seed is None:
         raise InputError(f"study {study.name} has no trial {number}; it has {len(trials)}, numbered from 0")
     return trials[number]
 
@@ -25,13 +24,15 @@ def find_trial(study: Study, number: int) -> Trial:
 def rerun(study: Study, trial: Trial) -> Iterator[dict[str, float]]:
     """Yields each epoch's metrics, to the last epoch even if the trial was pruned."""
     spec = study.spec
-    problem = Problem.of(spec, Path(study.attrs()["origin"]["folder"]))
-    check_origin(study, problem.origin())
+    problem = check(spec, Path(study.attrs()["origin"]["folder"]))
     assert trial.seed is not None
+    unhurried = spec.model_copy(update={"budget": spec.budget.model_copy(update={"trial_time": None})})
     work = Reply(assignments=[Assignment("rerun", "trial", spec.values(trial.params), trial.seed)])
     for gpu in (spec.resources.device != "cpu" and not gpu_obstacle(), False):
         with suppress(GpuUnfit):
-            training = Training(spec, problem.space.model, problem.dataset, prepare(gpu, spec.resources.threads), None)
+            training = Training(
+                unhurried, problem.space.model, problem.dataset, prepare(gpu, spec.resources.threads), None
+            )
             training.apply(work)
             break
     while True:

@@ -11,6 +11,7 @@ import optuna
 from paceline.models.errors import InputError
 from paceline.search.studies import Studies, Study
 from paceline.search.summary import summarise
+from paceline.search.tracking.relocation import follow_home
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -66,5 +67,6 @@ class Result:
 
 def load(name: str) -> Result:
     """A stored study, as it stands."""
+    follow_home()
     study = Studies().get(name)
     return Result(summarise(study), study)

@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from paceline.search.specfile import read_spec
 from paceline.search.studies import Conflict, Studies, Study, UnknownStudy, extends
 from paceline.search.summary import summarise
 from paceline.search.trials import ranked
+from paceline.search.user_process import UserProcess
 
 WARM_START_TRIALS = 8
 
@@ -44,28 +45,30 @@ def run(
         spec, own_folder = read_spec(spec)
         folder = folder or own_folder
     spec = parse_spec(spec)
-    problem, studies = check(spec, folder or Path.cwd()), Studies()
-    with suppress(UnknownStudy):
-        await_vacancy(studies.get(spec.name))
-    study = studies.admit(spec)
-    if not _has_trained(study):
-        study.set("origin", problem.origin())
-    if spec.warm_start and "warm_start" not in study.attrs():
-        study.set("warm_start", _best_settings(studies.get(spec.warm_start), problem))
-    with _stopping(stop) as event:
-        state, reason = Driver(study, problem, event).drive(sampler, pruner)
+    with closing(UserProcess(stop)) as process:
+        problem, studies = check(spec, folder or Path.cwd(), process), Studies()
+        with suppress(UnknownStudy):
+            await_vacancy(studies.get(spec.name))
+        study = studies.admit(spec)
+        if not _has_trained(study):
+            study.set("origin", problem.origin())
+        if spec.warm_start and "warm_start" not in study.attrs():
+            study.set("warm_start", _best_settings(studies.get(spec.warm_start), problem))
+        with _stopping(stop) as event:
+            state, reason = Driver(study, problem, event).drive(sampler, pruner)
     return Result(summarise(study) | {"state": state, "reason": reason}, study)
 
 
-def check(spec: StudySpec, folder: Path) -> Problem:
+def check(spec: StudySpec, folder: Path, process: UserProcess | None = None) -> Problem:
     """Raises `InputError` unless the spec suits its model, its data and any stored study of its name."""
     check_address()
     try:
         stored = Studies().get(spec.name)
     except UnknownStudy:
-        return Problem.of(spec, folder)
+        return Problem.of(spec, folder, process=process)
     extends(stored.spec, spec)  # refuses a changed spec before the data is read
-    problem = Problem.of(spec, folder)
+    legacy = "reading" not in stored.attrs().get("origin", {"reading": None}) and _has_trained(stored)
+    problem = Problem.of(spec, folder, legacy, process)
     check_origin(stored, problem.origin())
     return problem
 

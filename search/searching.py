@@ -59,6 +59,9 @@ class Search:
 
         self.seconds = 0.0  # of searching; the driver keeps it
         self._waiting = sorted(self.ledger.open)
+        retried = {trial.retry_of for trial in trials} - {None}
+        self._retries = [trial for trial in trials if trial.retry and trial.number not in retried]
+        self._retried = len(retried)  # these are outside the budget
         self._curves: dict[int, list[dict[str, float]]] = {}  # of running trials
         self._counts: Counter[str] = Counter(trial.state for trial in trials if trial.finished)
         self._ended_epochs = sum(trial.epochs for trial in trials if trial.finished)
@@ -70,7 +73,8 @@ class Search:
         """Assignments that `next` could still give."""
         out_of_time = self._spec.budget.time is not None and self.seconds >= self._spec.budget.time
         spent = out_of_time or self._on_target or self.ledger.exhausted
-        return len(self._waiting) + (0 if spent else max(self._most - self.ledger.started, 0))
+        unstarted = 0 if spent else max(self._most + self._retried - self.ledger.started, 0)
+        return len(self._waiting) + len(self._retries) + unstarted
 
     @property
     def ended(self) -> int:
@@ -84,8 +88,12 @@ class Search:
         if self._waiting:
             trial = self.ledger.open[self._waiting.pop(0)]
             self.ledger.mark(trial.number, TrialState.RUNNING)
+        elif self._retries:
+            failed, self._retried = self._retries.pop(0), self._retried + 1
+            attrs = {"seed": failed.seed, "origin": "retry", "retry_of": failed.number}
+            trial = self.ledger.start(failed.params, lambda _: attrs)
         else:
-            started, seed = self.ledger.started, self._spec.seed
+            started, seed = self.ledger.started - self._retried, self._spec.seed
             origin, fixed = self._starters[started] if started < len(self._starters) else ("sampler", None)
             trial = self.ledger.start(fixed, lambda n: {"seed": derive_seed(seed, f"trial/{n}"), "origin": origin})
         self._curves[trial.number] = []
@@ -106,7 +114,7 @@ class Search:
         curve[report.start :] = report.curve
         if report.end:
             self._judge(number, report.start, len(curve) - 1)  # too late to prune, but its rivals must meet it
-            self._finish(number, report.end, report.reason)
+            self._finish(number, report.end, report.reason, report.retry)
             return True
         # A network's size is known at once, and one that cannot win must not crowd others off the rungs.
         oversized = self._excess(curve[-1] if curve else {}).get("parameters", 0) > 0 and curve
@@ -134,14 +142,14 @@ class Search:
     def _judge(self, number: int, after: int, until: int) -> bool:
         """Shows the pruner the rungs among these epochs, and returns whether it prunes the trial."""
         curve, objective = self._curves[number], self._spec.objective[0]
-        protected = number < len(self._starters) and self._starters[number][0] != "warm_start"
+        protected = self.ledger.open[number].user_attrs.get("origin") in ("baseline", "enqueued")
         return any(
             self.ledger.prunes(number, epoch, curve[epoch - 1].get(objective, math.nan)) and not protected
             for epoch in range(after + 1, until + 1)
             if epoch in self._rungs
         )
 
-    def _finish(self, number: int, state: str, reason: str | None = None) -> None:
+    def _finish(self, number: int, state: str, reason: str | None = None, retry: bool = False) -> None:
         """The one way in which a trial ends."""
         curve = self._curves.pop(number)
         last = curve[-1] if curve else {}
@@ -155,6 +163,8 @@ class Search:
             outcome["diverged"] = True
         if reason:
             outcome["reason"] = redact(reason)[:2000]
+        if retry:
+            outcome["retry"] = True
         excess = self._excess(last)
         self.ledger.finish(number, _STATES[state], values if state == "complete" else None, excess, outcome)
 

@@ -8,9 +8,8 @@ from typing import Any, get_args
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from pydantic import ValidationError
 
-from paceline.models.data.dataset import Schema
 from paceline.models.errors import InputError, nearest
-from paceline.models.model import MAX_PARAMETERS, Model
+from paceline.models.model import Model
 from paceline.models.params import Params
 from paceline.search.spec import Choice, Range, SpecError, StudySpec, problems
 
@@ -63,13 +62,23 @@ class Space:
         searched = {name: value for name, value in values.items() if name in self.distributions}
         return searched if all(_contains(self.distributions[name], searched[name]) for name in searched) else None
 
-    def check_data(self, schema: Schema) -> None:
-        for params in self.corners:
-            self.model.check(params, schema)
-            if (size := self.model.size(params, schema)) > MAX_PARAMETERS:
-                raise SpecError(
-                    ("params", f"the network could have {size:,} parameters; the limit is {MAX_PARAMETERS:,}")
-                )
+    def variations(self, name: str) -> Iterator[list[dict[str, Any]]]:
+        """Settings that differ in this parameter alone: with the others at their lower ends, then at their upper."""
+        for end in (0, -1):
+            others = {other: _edges(distribution)[end] for other, distribution in self.distributions.items()}
+            yield [
+                dict(self.params(others | self._when[name] | {name: value}))
+                for value in _edges(self.distributions[name])
+            ]
+
+    def check_baseline(self) -> None:
+        """Of a new study. One that has begun goes on without a baseline that does not fit."""
+        for name, value in self.spec.baseline.items():
+            if name in self.distributions and not _contains(self.distributions[name], value):
+                cause = f"{value!r} lies outside params.{name}; widen that, change the baseline, or set it to {{}}"
+                raise SpecError((f"baseline.{name}", cause))
+            if name not in self.spec.params and value != self._defaults[name]:
+                raise SpecError((f"baseline.{name}", f"would be ignored, since params.{name} is not searched"))
 
     def _applies(self, name: str, drawn: Mapping[str, Any]) -> bool:
         return all(drawn.get(other, self._defaults[other]) == value for other, value in self._when[name].items())

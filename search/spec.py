@@ -33,6 +33,9 @@ class SpecError(InputError):
         super().__init__("\n".join(f"{field}: {cause}" for field, cause in problems))
         self.problems = problems  # (field, cause)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SpecError, self.problems
+
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
@@ -72,14 +75,16 @@ def _seconds(value: Any) -> Any:
     return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
 
 
+Duration = Annotated[float | None, BeforeValidator(_seconds, json_schema_input_type=float | str | None)]
+
+
 class Budget(Section):
     """No trial starts once any of these is reached. Trials in flight run to their end."""
 
     trials: int | None = Field(None, ge=1, le=MAX_TRIALS)
-    time: Annotated[float | None, BeforeValidator(_seconds, json_schema_input_type=float | str | None)] = Field(
-        None, gt=0, description="Seconds of searching, or a duration such as 10m"
-    )
+    time: Duration = Field(None, gt=0, description="Seconds of searching, or a duration such as 10m")
     target: float | None = Field(None, description="A value of the first objective that is good enough")
+    trial_time: Duration = Field(None, gt=0, description="A trial that has trained for longer is pruned")
 
     @model_validator(mode="after")
     def _bounded(self) -> Self:

@@ -21,23 +21,19 @@ class _Loader(yaml.SafeLoader):
         _refuse_repeats([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
         return super().construct_mapping(node, deep)
 
+    def whole_number(self, node: Any) -> int | str:
+        """YAML 1.1 takes 010 for 8, and 1:30 for 90."""
+        if ":" in node.value:
+            return node.value
+        return int(node.value) if node.value.isdecimal() else self.construct_yaml_int(node)
+
 
 # YAML 1.1 takes 1e-5 for a string, and 2024-01-01 for a date.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
-# It also takes 010 for 8, and 1:30 for 90.
-_Loader.add_constructor(
-    "tag:yaml.org,2002:int",
-    lambda loader, node: (
-        node.value
-        if ":" in node.value
-        else int(node.value)
-        if node.value.isdecimal()
-        else loader.construct_yaml_int(node)
-    ),
-)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.whole_number)
 
 
 def _refuse_decimal_commas(collection: list[yaml.Event]) -> None:

@@ -1,14 +1,42 @@
 """The files that every node must reach: checkpoints, exported models and uploaded data."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate
 from uuid import uuid4
 
+from paceline.models.activity import beat
 from paceline.models.home import home
+
+PATIENCE = 60.0  # seconds for which a bucket may be out of reach
+LASTING = ("ACCESS_DENIED", "INVALID_ACCESS_KEY_ID", "SIGNATURE_DOES_NOT_MATCH", "NO_SUCH_BUCKET")  # Arrow's words
+
+
+def _patient[**P, T](method: Callable[Concatenate[Store, P], T]) -> Callable[Concatenate[Store, P], T]:
+    """Tries again while a bucket gives errors that may pass. Every operation is safe to repeat."""
+
+    @wraps(method)
+    def call(store: Store, /, *arguments: P.args, **options: P.kwargs) -> T:
+        if "://" not in store.root:
+            return method(store, *arguments, **options)
+        from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_random_exponential
+
+        retrying = Retrying(
+            retry=retry_if_exception(
+                lambda error: isinstance(error, OSError) and not any(map(str(error).count, LASTING))
+            ),
+            stop=stop_after_delay(PATIENCE),
+            wait=wait_random_exponential(0.25, 5),
+            before_sleep=lambda _: beat(),
+            reraise=True,
+        )
+        return retrying(method, store, *arguments, **options)
+
+    return call
 
 
 @cache
@@ -39,6 +67,7 @@ class Store:
         files, path = _file_system(self.root)
         return files, path.rstrip("/") + self.folder
 
+    @_patient
     def put(self, name: str, content: bytes) -> None:
         """Atomic: a reader sees the old content or the new."""
         files, folder = self._place
@@ -59,6 +88,7 @@ class Store:
             partial.unlink(missing_ok=True)
             raise OSError(error.errno, error.strerror, str(target)) from None
 
+    @_patient
     def get(self, name: str) -> bytes | None:
         files, folder = self._place
         try:
@@ -67,6 +97,7 @@ class Store:
         except FileNotFoundError:
             return None
 
+    @_patient
     def names(self) -> list[str]:
         """All files below this folder, relative to it."""
         from pyarrow import fs
@@ -75,11 +106,13 @@ class Store:
         found = files.get_file_info(fs.FileSelector(folder, allow_not_found=True, recursive=True))
         return sorted(info.path.removeprefix(f"{folder}/") for info in found if info.is_file)
 
+    @_patient
     def delete(self, name: str) -> None:
         files, folder = self._place
         with suppress(FileNotFoundError):
             files.delete_file(f"{folder}/{name}")
 
+    @_patient
     def clear(self) -> None:
         files, folder = self._place
         with suppress(FileNotFoundError):

@@ -5,7 +5,8 @@ A study's own facts are Optuna user attributes:
     format        the version of this layout
     identity      id (names its folder in the store), created
     spec          the `StudySpec`
-    origin        from its first run: data and code fingerprints, package versions, the folder of its paths
+    origin        from its first run: data and code fingerprints, how the data was read, notes, package versions,
+                  the folder of its paths
     lease         the token of the driver that may write
     status        the `Status`
     stop          the token of a driver that is asked to stop
@@ -20,16 +21,19 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 from uuid import uuid4
 
 import optuna
+from optuna.storages import BaseStorage
 from optuna.study import StudyDirection
+from pydantic import ValidationError
 
 from paceline.models.errors import InputError, nearest
-from paceline.search.spec import StudySpec
+from paceline.search.spec import StudySpec, problems
 from paceline.search.status import Status
-from paceline.search.storage import open_storage, storage_location, sync
+from paceline.search.storage import open_storage, storage_location
 from paceline.search.store import Store
 from paceline.search.trials import Trial
 
@@ -48,13 +52,31 @@ class Conflict(InputError):
 class Study:
     """A handle on a stored study. Every call reads the storage as it is now."""
 
-    def __init__(self, studies: Studies, name: str, study_id: int) -> None:
-        self.name, self.storage, self.study_id, self._studies = name, studies.storage, study_id, studies
+    def __init__(self, studies: Studies, name: str, key: int) -> None:
+        self.name, self._key, self._studies = name, key, studies
         self._ended: dict[int, Trial] = {}
+
+    @cached_property
+    def _opened(self) -> tuple[BaseStorage, int]:
+        self.attrs()
+        return self._studies.catalogue.open(self._key)
+
+    @property
+    def storage(self) -> BaseStorage:
+        """With `study_id`, for the trials. Opening it reads them all."""
+        return self._opened[0]
+
+    @property
+    def study_id(self) -> int:
+        return self._opened[1]
+
+    @property
+    def revision(self) -> int | None:
+        return self._studies.catalogue.revision(self._key)
 
     def attrs(self) -> Mapping[str, Any]:
         try:
-            attrs = self.storage.get_study_user_attrs(self.study_id)
+            attrs = self._studies.catalogue.attrs(self._key)
         except KeyError:
             raise UnknownStudy(f"study {self.name} was deleted") from None
         if attrs.get("format", FORMAT) > FORMAT:
@@ -62,11 +84,18 @@ class Study:
         return attrs
 
     def set(self, key: str, value: Any) -> None:
-        self.storage.set_study_user_attr(self.study_id, key, value)
+        self._studies.catalogue.set(self._key, key, value)
+
+    def sync(self) -> None:
+        self._studies.catalogue.sync()
 
     @property
     def spec(self) -> StudySpec:
-        return StudySpec.model_validate(self.attrs()["spec"])
+        try:
+            return StudySpec.model_validate(self.attrs()["spec"])
+        except ValidationError as error:
+            field, cause = problems(error, StudySpec)[0]
+            raise Conflict(f"study {self.name} has a spec that this paceline cannot read ({field}: {cause})") from None
 
     @property
     def store(self) -> Store:
@@ -115,26 +144,24 @@ class Study:
         if self.status().driven:
             raise Conflict(f"study {self.name} is running; stop it first")
         store = self.store
-        self.storage.delete_study(self.study_id)
+        self._studies.catalogue.delete(self._key)
         store.clear()
 
 
 class Studies:
     def __init__(self, location: str | None = None, store: Store | None = None) -> None:
-        self.storage = open_storage(location or storage_location())
+        self.catalogue = open_storage(location or storage_location())
         self.store = store or Store.configured()
         self._handles: dict[tuple[int, str], Study] = {}
 
     def all(self) -> list[Study]:
         """Oldest first. Optuna studies that paceline did not make are left out."""
-        ours = [frozen for frozen in self.storage.get_all_studies() if "spec" in frozen.user_attrs]
-        return [self._handle(frozen.study_name, frozen._study_id, frozen.user_attrs) for frozen in ours]
+        return [study for name, key in self.catalogue.names().items() if (study := self._handle(name, key))]
 
     def get(self, name: str) -> Study:
         with suppress(KeyError):
-            study_id = self.storage.get_study_id_from_name(name)
-            if "spec" in (attrs := self.storage.get_study_user_attrs(study_id)):
-                return self._handle(name, study_id, attrs)
+            if study := self._handle(name, self.catalogue.find(name)):
+                return study
         names = [study.name for study in self.all()]
         raise UnknownStudy(f"no study is named {name!r}; {nearest(name, names) if names else 'there are none yet'}")
 
@@ -153,21 +180,25 @@ class Studies:
             except UnknownStudy as error:
                 raise InputError(f"warm_start: {error}") from None
         directions = [StudyDirection.MAXIMIZE if spec.sign(n) < 0 else StudyDirection.MINIMIZE for n in spec.objective]
-        try:
-            study_id = self.storage.create_new_study(directions, spec.name)
-        except optuna.exceptions.DuplicatedStudyError:  # another program's, or ours from a creation cut short
-            study_id = self.storage.get_study_id_from_name(spec.name)
-            if self.storage.get_n_trials(study_id) or self.storage.get_study_directions(study_id) != directions:
-                raise Conflict(f"name: another Optuna study in this storage is named {spec.name}") from None
-        study = Study(self, spec.name, study_id)
+        self.catalogue.create(spec.name, directions)
+        study = Study(self, spec.name, self.catalogue.find(spec.name))
+        # One that was there is another program's, or ours from a creation that was cut short.
+        storage, study_id = study.storage, study.study_id
+        if storage.get_n_trials(study_id) or storage.get_study_directions(study_id) != directions:
+            raise Conflict(f"name: another Optuna study in this storage is named {spec.name}")
         study.set("format", FORMAT)
         study.set("identity", {"id": f"{spec.name}-{uuid4().hex[:12]}", "created": time.time()})
         study.set("spec", spec.model_dump(mode="json"))  # last: it marks the study as whole
-        sync(self.storage)
+        study.sync()
         return self.get(spec.name)
 
-    def _handle(self, name: str, study_id: int, attrs: Mapping[str, Any]) -> Study:
-        return self._handles.setdefault((study_id, attrs["identity"]["id"]), Study(self, name, study_id))
+    def _handle(self, name: str, key: int) -> Study | None:
+        try:
+            attrs = self.catalogue.attrs(key)
+            identity = attrs["spec"] and attrs["identity"]["id"]
+        except KeyError:
+            return None
+        return self._handles.setdefault((key, identity), Study(self, name, key))
 
 
 def extends(stored: StudySpec, new: StudySpec) -> bool:
@@ -177,7 +208,11 @@ def extends(stored: StudySpec, new: StudySpec) -> bool:
         value = getattr(spec.budget, limit)
         return math.inf if value is None else value * (-spec.sign(spec.objective[0]) if limit == "target" else 1)
 
-    raised = {f"budget.{limit}" for limit in ("trials", "time", "target") if reach(new, limit) > reach(stored, limit)}
+    raised = {
+        f"budget.{limit}"
+        for limit in ("trials", "time", "target", "trial_time")
+        if reach(new, limit) > reach(stored, limit)
+    }
     changes = [
         f"  {field}: {old!r} -> {value!r}"
         for field, old, value in _differences(stored.model_dump(mode="json"), new.model_dump(mode="json"))

@@ -1,10 +1,14 @@
 """A study's result: what `--json` prints and `GET /studies/{name}` returns."""
 
+import json
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 from paceline.search.studies import Study
 from paceline.search.trials import STATES, Trial, pareto_front, ranked
+
+LARGE = 1000  # lines about trials
 
 
 def summarise(study: Study, trials: list[Trial] | None = None) -> dict[str, Any]:
@@ -19,6 +23,27 @@ def summarise(study: Study, trials: list[Trial] | None = None) -> dict[str, Any]
         leaders        number, mean, sd and seeds of every trial that was confirmed, best first
     """
     attrs, spec, status = study.attrs(), study.spec, study.status()
+    figures = _remembered(study) if trials is None and not status.driven else _of_trials(study, trials)
+    origin = attrs.get("origin", {})
+    return {
+        "name": study.name,
+        **status.model_dump(mode="json", exclude={"driver", "beat", "running", "searched"}),
+        "notes": [*origin.get("notes", ()), *status.notes],
+        "objective": spec.objective,
+        "task": origin.get("task"),
+        "data": origin.get("reading"),
+        **figures,
+        "has_model": "result" in attrs,
+        "test_reads": attrs.get("test_reads", 0),
+        "created": attrs["identity"]["created"],
+        "versions": origin.get("versions"),
+        "mlflow": attrs.get("mlflow"),
+        "spec": attrs["spec"],
+    }
+
+
+def _of_trials(study: Study, trials: list[Trial] | None = None) -> dict[str, Any]:
+    spec, result = study.spec, study.attrs().get("result")
     trials = study.trials() if trials is None else trials
     counts, leaders = Counter(trial.state for trial in trials), ranked(trials, spec)
 
@@ -30,26 +55,30 @@ def summarise(study: Study, trials: list[Trial] | None = None) -> dict[str, Any]
             "metrics": trial.metrics,
         }
 
-    result = attrs.get("result")
     if result and result["trials"] == len(trials) and result["winner"] < len(trials):
         best = brief(trials[result["winner"]]) | result["best"]
     else:
         best = brief(leaders[0]) | {"test_error": None} if leaders else {}
     baseline = trials[0] if trials and trials[0].origin == "baseline" else None
-    origin = attrs.get("origin", {})
     return {
-        "name": study.name,
-        **status.model_dump(mode="json", exclude={"driver", "beat", "running", "searched"}),
         "counts": {state: counts[state] for state in STATES},
-        "objective": spec.objective,
-        "task": origin.get("task"),
         "best": best or None,
         "baseline": baseline and brief(baseline) | {"state": baseline.state},
         "pareto": [brief(trial) for trial in pareto_front(leaders, spec)] if len(spec.objective) > 1 else None,
-        "has_model": result is not None,
-        "test_reads": attrs.get("test_reads", 0),
-        "created": attrs["identity"]["created"],
-        "versions": origin.get("versions"),
-        "mlflow": attrs.get("mlflow"),
-        "spec": attrs["spec"],
     }
+
+
+def _remembered(study: Study) -> dict[str, Any]:
+    """`_of_trials`, which for a large study in a journal is kept in the store, so that a list need not replay it."""
+    revision = study.revision
+    if revision is None or revision < LARGE:
+        return _of_trials(study)
+    stamp = [revision, study.attrs().get("result")]
+    with suppress(OSError, ValueError):
+        stored, figures = json.loads(study.store.get("summary.json") or b"")
+        if stored == stamp:
+            return figures
+    figures = _of_trials(study)
+    with suppress(OSError):
+        study.store.put("summary.json", json.dumps([stamp, figures]).encode())
+    return figures

@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 import torch
 from pydantic import ValidationError
-from safetensors.torch import save
 
-from paceline.models import heads, timing
+from paceline.models import checksums, heads, timing
+from paceline.models.activity import doing
 from paceline.models.cohort import Cohort, Member, Metrics, diverged
 from paceline.models.data.dataset import Dataset
 from paceline.models.errors import InputError
@@ -35,6 +35,7 @@ class _Run:
     size: int
     curve: list[Metrics] = field(default_factory=list)
     saved_at: float = field(default_factory=time.monotonic)
+    started: float = field(default_factory=time.monotonic)
 
 
 class Training:
@@ -59,6 +60,7 @@ class Training:
         self._active: dict[str, _Run] = {}
         self._reports: dict[str, Report] = {}
         self._latest: list[Member] = []
+        self._latest_key = ""
         self._epochs = 0
         self._checkpoint_cost = 0.0  # seconds for one network
         self.urgent = True  # whether an answer from the coordinator could change what trains next
@@ -88,24 +90,26 @@ class Training:
         first = not self._latest
         for assignment in reply.assignments:
             try:
-                run = self._queue[assignment.key] = self._prepare(assignment)
-                self._latest = run.members
+                with doing("building", [assignment.key]):
+                    run = self._queue[assignment.key] = self._prepare(assignment)
+                self._latest, self._latest_key = run.members, assignment.key
             except (ValidationError, InputError) as error:
-                self._reports[assignment.key] = Report(assignment.key, 0, end="failed", reason=str(error))
+                retry = "ModuleNotFoundError" in str(error)  # this node lacks a package that the driver's has
+                self._reports[assignment.key] = Report(assignment.key, 0, end="failed", reason=str(error), retry=retry)
         self.urgent |= first  # only now is the cohort's size known
 
     def time_epoch(self) -> None:
         """On a CPU, times a few steps before the first epoch, so that a long study can say so at its start."""
         if self._timing and self._latest:
             self._timing, member = False, self._latest[0]
-            with suppress(Exception):  # the trial meets it again, and reports it
+            with suppress(Exception), doing("timing", [self._latest_key]):  # the trial meets it again, and reports it
                 slots = self._pool.room(self._latest)
                 cohort = timing.fill(self._pool.selector.cohort(member, slots), member)
                 self._pace = timing.step_seconds(cohort, 0.02) * cohort.steps / slots
 
     def train_epoch(self) -> None:
         self._fill()
-        complete = []
+        complete, limit = [], self._spec.budget.trial_time
         for key, outcome in self._pool.train_epoch().items():
             if isinstance(outcome, Evicted | Failure):
                 self._drop(key, outcome)
@@ -123,13 +127,16 @@ class Training:
                 self._end(key, "diverged")
             elif len(run.curve) == run.members[0].params.epochs:
                 complete.append(key)
+            elif limit and run.assignment.kind == "trial" and time.monotonic() - run.started > limit:
+                report.reason = f"it ran past budget.trial_time, {limit:g} seconds"
+                self._end(key, "pruned")
         self._conclude(complete)
         for key in complete:
             if key in self._active:
                 self._end(key, "complete")
         self._checkpoint()
 
-    def _end(self, key: str, end: Literal["complete", "diverged"]) -> None:
+    def _end(self, key: str, end: Literal["complete", "pruned", "diverged"]) -> None:
         self._reports[key].end, self.urgent = end, True
         del self._active[key]
         self._pool.remove(key)
@@ -141,7 +148,7 @@ class Training:
             self._queue = {key: run} | self._queue
         else:
             report = self._reports.setdefault(key, Report(key, len(run.curve)))
-            report.end, report.reason, self.urgent = "failed", outcome.reason, True
+            report.end, report.reason, report.retry, self.urgent = "failed", outcome.reason, outcome.retry, True
 
     def _prepare(self, assignment: Assignment) -> _Run:
         params, folds = self._model.params(**assignment.values), self._spec.folds
@@ -160,9 +167,15 @@ class Training:
         for key, run in list(self._queue.items()):
             if not self._pool.room(run.members):
                 break
-            states, run.curve = checkpoints.unpack(self._checkpoints.get(key) if self._checkpoints else None)
+            saved = self._checkpoints.get(key) if self._checkpoints else None
+            states, run.curve = checkpoints.unpack(saved)
+            if saved is not None and not states:
+                self._pool.notes.add("a damaged checkpoint was passed over, and its network trained from the start")
+            if run.assignment.apart:
+                self._pool.keep_apart(key)
             self._pool.add(key, run.members, states, len(run.curve))
-            self._active[key], run.saved_at = self._queue.pop(key), time.monotonic()
+            self._active[key] = self._queue.pop(key)
+            run.saved_at = run.started = time.monotonic()
             self._reports[key] = Report(key, 0, list(run.curve))
 
     def _conclude(self, keys: list[str]) -> None:
@@ -178,7 +191,8 @@ class Training:
             if not places.keys() <= self._active.keys():  # an earlier batch has taken their cohort with it
                 continue
             try:
-                self._fit_heads(cohort, kind, names, places)
+                with doing("fitting heads", places):
+                    self._fit_heads(cohort, kind, names, places)
             except Exception as error:
                 for key, outcome in self._pool.abandon(next(iter(places)), error).items():
                     self._drop(key, outcome)
@@ -188,7 +202,7 @@ class Training:
         if kind == "refit":
             assert self._store
             for key, state in zip(places, heads.export_members(cohort, slots, names[0]), strict=True):
-                (self._store / "refits").put(key, save(state))
+                (self._store / "refits").put(key, checksums.dumps(state))
             return
         errors = dict(zip(slots, heads.score_heads(cohort, slots, names), strict=True))
         for key, own in places.items():

@@ -39,8 +39,10 @@ class Trial:
     curve: dict[str, list[float | None]]  # by metric, from epoch 1, once the trial has ended
     rungs: dict[int, float | None]  # the first objective, by epoch, where the pruner looked
     feasible: bool
-    origin: str  # sampler, baseline, enqueued or warm_start
-    reason: str | None  # why it failed
+    origin: str  # sampler, baseline, enqueued, warm_start or retry
+    reason: str | None  # why it failed, or ran out of time
+    retry: bool  # it failed, but perhaps through no fault of its own
+    retry_of: int | None  # the failed trial whose place it takes
     started: float | None  # Unix time
     ended: float | None
 
@@ -48,7 +50,9 @@ class Trial:
     def of(cls, trial: FrozenTrial, spec: StudySpec) -> Trial:
         outcome = trial.user_attrs.get("outcome", {}) if trial.state.is_finished() else {}
         curve = outcome.get("curve", {})
-        metrics = {name: values[-1] for name, values in curve.items()}
+        # The values are all that is left if the outcome's line is damaged.
+        metrics = dict(zip(spec.objective, trial.values if trial.state == TrialState.COMPLETE else (), strict=False))
+        metrics |= {name: values[-1] for name, values in curve.items()}
         rungs = {epoch: finite(value) for epoch, value in sorted(trial.intermediate_values.items())}
         state: TrialStateName = "diverged" if outcome.get("diverged") else _NAMES[trial.state]
         value = metrics.get(spec.objective[0], rungs.get(max(rungs, default=0)))
@@ -65,6 +69,8 @@ class Trial:
             feasible=all(excess <= 0 for excess in trial.constraints.values()),
             origin=trial.user_attrs.get("origin", "sampler"),
             reason=outcome.get("reason"),
+            retry=outcome.get("retry", (outcome.get("reason") or "").startswith(("its worker died", "out of memory"))),
+            retry_of=trial.user_attrs.get("retry_of"),
             started=trial.datetime_start.timestamp() if trial.datetime_start else None,
             ended=trial.datetime_complete.timestamp() if trial.datetime_complete else None,
         )

@@ -1,14 +1,14 @@
 """The last step of a study: the winner meets the test split, once, and is exported."""
 
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load
-
-from paceline.models.predictor import Predictor
+from paceline.models import checksums
+from paceline.models.data.dataset import Schema, Split
+from paceline.models.model import Model
 from paceline.search.messages import StudyFailed
 from paceline.search.problem import Problem
+from paceline.search.scratch import scratch_folder
 from paceline.search.studies import Study
 from paceline.search.trees import map_leaves
 from paceline.search.trials import Trial, finite
@@ -20,12 +20,26 @@ def test_and_export(study: Study, problem: Problem, winner: Trial, head: str, ke
     contents = [(store / "refits").get(key) for key in keys]
     if not keys:
         raise StudyFailed(f"the winner, trial {winner.number}, diverged in every refit; lower the range of eta")
-    if None in contents:
-        raise StudyFailed(f"the refitted weights are missing from {store.root}; is PACELINE_STORE set as before?")
-    members = [load(content) for content in contents if content]
-    predictor = Predictor(space.model, space.params(winner.params), problem.dataset.schema, head, members)
-    with tempfile.TemporaryDirectory(prefix="paceline-") as folder:
-        predictor.save(Path(folder))
-        (store / f"model-{winner.number}").upload(Path(folder))
-    study.set("test_reads", study.attrs().get("test_reads", 0) + 1)  # first, so that no read goes uncounted
-    return map_leaves(predictor.evaluate(problem.read_test()), float, finite)
+    if not all(map(checksums.intact, contents)):
+        raise StudyFailed(f"the refitted weights in {store.root} are damaged or missing. Run the study again to go on")
+    with scratch_folder() as folder:
+        values = space.spec.values(winner.params)
+        problem.call(_export, space.model, values, problem.dataset.schema, head, contents, folder)
+        (store / f"model-{winner.number}").upload(folder)
+        study.set("test_reads", study.attrs().get("test_reads", 0) + 1)  # first, so that no read goes uncounted
+        return map_leaves(problem.call(_evaluate, folder, problem.read_test()), float, finite)
+
+
+def _export(
+    model: Model[Any], values: dict[str, Any], schema: Schema, head: str, contents: list[bytes], folder: Path
+) -> None:
+    from paceline.models.predictor import Predictor
+
+    members = [member for content in contents if (member := checksums.loads(content))]
+    Predictor(model, model.params(**values), schema, head, members).save(folder)
+
+
+def _evaluate(folder: Path, test: Split) -> dict[str, Any]:
+    from paceline.models.predictor import Predictor
+
+    return Predictor.load(folder).evaluate(test)

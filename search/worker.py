@@ -1,23 +1,28 @@
 """The Tune Trainable that holds one device for as long as the study runs."""
 
 import logging
+import math
 import threading
 import time
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ray
 from ray import tune
 from ray.exceptions import RayError
 
+from paceline.models.activity import MONITOR, doing
 from paceline.models.model import Model
 from paceline.search.cluster import restore_home
 from paceline.search.imports import uncollected
-from paceline.search.messages import Request, Unusable
+from paceline.search.messages import Pulse, Request, Unusable
 from paceline.search.spec import StudySpec
 from paceline.search.store import Store
+from paceline.search.watchdog import Watchdog
 
 if TYPE_CHECKING:  # the driver imports this module, and needs no torch for it
     from paceline.search.training import Training
@@ -68,9 +73,12 @@ class Worker(tune.Trainable):
         logging.getLogger("ray.tune").setLevel(logging.ERROR)  # its advice on slow set-ups is for short-lived trials
         self._relay = ray.get_actor(config["relay"])
         threading.Thread(target=self._leave, args=[ray.get_runtime_context().current_actor], daemon=True).start()
-        supplies: Any = ray.get(self._relay.join.remote())
-        brief: Brief = ray.get(supplies[0])
         self._name = f"{self.trial_id}/{ray.get_runtime_context().get_actor_id()}"
+        watchdog = self._watch(config["stall"])
+        supplies: Any = ray.get(self._relay.join.remote())
+        with doing("loading"):  # runs a user's source
+            brief: Brief = ray.get(supplies[0])
+        watchdog.longest = max(brief.spec.budget.trial_time or math.inf, config["stall"])
         if problem := check_store(brief.store, brief.token):
             self._give_up(problem)
         try:
@@ -85,6 +93,12 @@ class Worker(tune.Trainable):
         except Exception as error:
             traceback.print_exc()
             self._give_up(f"a worker could not start: {type(error).__name__}: {error}")
+
+    def _watch(self, stall: float) -> Watchdog:
+        context = ray.get_runtime_context()
+        record = Path(context.get_temp_dir(), context.get_session_name(), "paceline", self.trial_id)
+        pulse = partial(Pulse, self._name, context.current_actor, context.get_node_id(), record)
+        return Watchdog(record, stall, lambda: self._relay.pulse.remote(pulse(getattr(MONITOR.current, "keys", ()))))
 
     def _leave(self, actor: Any) -> None:
         """Ends this worker when the study ends. Tune would wait up to ten seconds for its epoch."""

@@ -41,3 +41,13 @@ export function trialCount(study) {
   const budget = study.spec.budget.trials;
   return value(ended(study)) + (budget ? ` / ${value(budget)}` : "");
 }
+
+/** What the user's files were taken for. */
+export function reading({ task, data }) {
+  const some = (names) => (names.length > 24 ? `${names.slice(0, 16).join(", ")} and ${names.length - 16} more` : names.join(", "));
+  const leftOut = Object.entries(data.left_out).map(([name, why]) => `${name} (${why})`);
+  const parts = [data.label.length ? `${task} of ${some(data.label)}` : task];
+  if (data.columns.length) parts.push(`from ${some(data.columns)}`);
+  if (leftOut.length) parts.push(`left out: ${some(leftOut)}`);
+  return parts.join(" · ");
+}

@@ -69,9 +69,10 @@ export function studyView(name, signal) {
     const percent = `${Math.floor(100 * study.progress)}%`;
     document.title = `${state === "running" ? percent : state} · ${name} · paceline`;
     const { model, sampler, pruner } = study.spec;
-    fill(heading, state, () => [
+    fill(heading, [state, study.data], () => [
       h("h1", null, name, " ", pill(state)),
       h("p.muted", null, `${model} on ${format.dataName(study.spec)} · sampler ${sampler} · pruner ${pruner}`),
+      study.data && h("p.muted", null, format.reading(study)),
     ]);
     fill(actions, [format.isActive(study), study.has_model, study.mlflow_url], buttons);
     const doing = [PHASES[phase], state !== "failed" && reason].filter(Boolean).join(", ");

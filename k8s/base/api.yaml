@@ -28,6 +28,25 @@ spec:
         fsGroup: 10001
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
+      initContainers:
+        - name: check-store # so that a volume which ignores fsGroup shows at once, and not in the first study
+          image: paceline:0.1.0-cpu
+          command:
+            - sh
+            - -c
+            - >-
+              touch /srv/store/.writable && rm /srv/store/.writable ||
+              { echo "User 10001 cannot write the volume store, whose driver ignores fsGroup. See docs/deploy.md."; exit 1; }
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources:
+            requests: {cpu: 10m, memory: 32Mi}
+            limits: {cpu: 100m, memory: 32Mi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: store, mountPath: /srv/store}
       containers:
         - name: api
           image: paceline:0.1.0-cpu

@@ -36,7 +36,9 @@ spec:
           podSelector: {matchLabels: {app.kubernetes.io/component: kuberay-operator}}
       ports: [{port: 8265}]
   egress:
-    - ports: [{port: 443}, {port: 6443}] # the autoscaler calls Kubernetes, and drivers download built-in data
+    # The autoscaler calls Kubernetes, and drivers download built-in data. A policy sees the API server's own port,
+    # not its Service's, and each distribution has another: 6443, 8443, 16443 and more. So only low ports stay shut.
+    - ports: [{port: 443}, {port: 1024, endPort: 65535}]
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

@@ -90,9 +90,7 @@ def check(name: str, outputs: Tensor, loss: Tensor) -> None:
                 f"Remove that {squashed[0]}, so that the network returns logits"
             )
         if node.name() == "NllLossBackward0" and "outputs" in sources and not logarithms:
-            raise InputError(
-                f"model: the loss of {name} takes log-probabilities; end in log_softmax, or use cross-entropy"
-            )
+            raise InputError(f"model: the loss of {name} takes log-probabilities, so end it in log_softmax")
         if node is not outputs.grad_fn:
             waiting += [earlier for earlier, _ in node.next_functions]
 

@@ -59,7 +59,7 @@ def table(file: File, expected: Collection[str], header: tuple[str, ...], every_
 def _records(file: File, delimiter: str, empty: list[int] | None = None, width: int = 0) -> Iterator[tuple[int, str]]:
     """The rows that hold anything, each with its line number. A quoted cell may span lines.
 
-    Rows whose `width` cells are all empty are listed in `empty`. A blank line is such a row only where there is one column.
+    Rows whose `width` cells are all empty are listed in `empty`. With one column, a blank line is such a row.
     """
     lines, blank = file.lines(), f' \t\n"\x1a{delimiter}'
 

@@ -40,9 +40,7 @@ def check_memory(where: str, size: int) -> None:
 def check_sparse(where: str, size: int, values: int) -> None:
     """Networks train on dense rows, of `size` bytes in all."""
     if size > max(ALWAYS_DENSE, values * MAX_DENSE_RATIO):
-        raise InputError(
-            f"{where}: its {values:,} values would take {size / 2**30:.1f} GiB with the zeros between them"
-        )
+        raise InputError(f"{where}: its {values:,} values would take {size / 2**30:.1f} GiB with their zeros")
     check_memory(where, size)
 
 

@@ -30,8 +30,8 @@ SUFFIXES = (
 def load(source: Source, legacy: bool = False) -> tuple[Dataset, Callable[[], Split]]:
     """The rows that a search may see, and a function that gives the test split. Faults in either are raised now.
 
-    `legacy` gives a study that release 0.1.0 began the very rows that it began with: it keeps row counters, takes labels
-    as they are spelled, and may split equal rows.
+    With `legacy`, a study that release 0.1.0 began gets the very rows that it began with: row counters are kept, labels
+    are taken as they are spelled, and equal rows may be split.
     """
     if isinstance(source, str):
         if source not in BUILT_IN:
@@ -44,9 +44,7 @@ def load(source: Source, legacy: bool = False) -> tuple[Dataset, Callable[[], Sp
         if "train" not in contents.splits:
             raise InputError(f"{path} has no training split, only {' and '.join(contents.splits)}")
         if contents.unknown and not legacy:
-            raise InputError(
-                f"{contents.unknown[0].where} is neither x nor y, and would be ignored; save the data without it"
-            )
+            raise InputError(f"{contents.unknown[0].where} is neither x nor y, and cannot be used; remove it")
         parts = _labelled(contents, source, legacy)
     dataset, test = assemble(parts, source, legacy)
     return dataset, lambda: test

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from paceline.models.activity import beat
 from paceline.models.data.dataset import Schema
 from paceline.models.dbn import DBNParams
 from paceline.models.engine import State
@@ -70,6 +71,7 @@ def pretrain(params: DBNParams, subset: Subset) -> State:
         rbm = RBM(visible(shuffled()[:SAMPLE_ROWS]), hidden, spread, generator)
         for epoch in range(epochs):
             for step, batch in enumerate(shuffled().tensor_split(steps)):
+                beat()
                 done = (epoch + (step + 0.5) / steps) / epochs
                 rbm.step(visible(batch), params.pretrain_eta * min(10 * done, 1, 2 - 2 * done))
         return {f"layers.{layer}.weight": rbm.weight.cpu(), f"layers.{layer}.bias": rbm.hidden_bias.cpu()}

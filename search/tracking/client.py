@@ -1,7 +1,9 @@
-"""Opens MLflow, and creates its SQLite database where there is none yet."""
+"""Opens MLflow, and creates or upgrades its local SQLite database."""
 
 import shutil
 import sqlite3
+import subprocess
+import sys
 from contextlib import chdir, closing
 from pathlib import Path
 from typing import Any
@@ -10,8 +12,10 @@ from urllib.parse import urlsplit
 import sqlalchemy
 from filelock import FileLock
 from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
 
 from paceline.models.home import home
+from paceline.search.tracking.relocation import follow_home
 
 
 def _is_database(uri: str) -> bool:
@@ -35,7 +39,14 @@ def connect(uri: str) -> MlflowClient:
     file = _sqlite_file(uri)
     with FileLock(f"{file or home() / 'mlflow'}.lock"):  # two processes that migrate a new database wreck it
         if file and not file.exists():
-            _create(file)
+            _migrate(file)
+        follow_home()
+        try:
+            return MlflowClient(uri)
+        except MlflowException as error:
+            if file != home() / "mlflow.db" or "out-of-date database schema" not in str(error):
+                raise  # any other database is its owner's to upgrade
+        _migrate(home() / "mlflow.db")
         return MlflowClient(uri)
 
 
@@ -52,17 +63,24 @@ def _skip_syncs(connection: Any, record: Any) -> None:
         connection.execute("PRAGMA synchronous=NORMAL")
 
 
-def _create(file: Path) -> None:
-    """Runs MLflow's own migrations aside, since a database that was killed half-way through them never recovers."""
+def _migrate(file: Path) -> None:
+    """Creates or upgrades the database. MLflow's migrations run aside, since one killed half-way never recovers."""
     aside = file.with_name(f"{file.name}.new")
     shutil.rmtree(aside, ignore_errors=True)
     aside.mkdir()
-    with closing(sqlite3.connect(aside / "draft")) as draft, closing(sqlite3.connect(aside / "whole")) as whole:
+    uri = sqlalchemy.URL.create("sqlite", database=str(aside / "draft")).render_as_string()
+    with closing(sqlite3.connect(aside / "draft")) as draft:
         draft.execute("PRAGMA journal_mode=WAL")
-        with chdir(aside.parent):  # where the default experiment's artifacts go
-            MlflowClient(sqlalchemy.URL.create("sqlite", database=str(aside / "draft")).render_as_string())
-        draft.backup(whole)
-    for leftover in ("-wal", "-shm"):  # of a database that was deleted
-        Path(f"{file}{leftover}").unlink(missing_ok=True)
-    (aside / "whole").replace(file)
+        if file.exists():
+            with closing(sqlite3.connect(file)) as present:
+                present.backup(draft)
+                subprocess.run([sys.executable, "-m", "mlflow", "db", "upgrade", uri], check=True, capture_output=True)
+                draft.backup(present)  # in one transaction
+        else:
+            with chdir(aside.parent), closing(sqlite3.connect(aside / "whole")) as whole:
+                MlflowClient(uri)  # the default experiment's artifacts go to the working directory
+                draft.backup(whole)
+            for leftover in ("-wal", "-shm"):  # of a database that was deleted
+                Path(f"{file}{leftover}").unlink(missing_ok=True)
+            (aside / "whole").replace(file)
     shutil.rmtree(aside)

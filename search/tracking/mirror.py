@@ -17,6 +17,7 @@ from paceline.search.tracking.links import note, save_run_ids, tracking_uri
 from paceline.search.tracking.runs import PARENT, Runs
 
 ROUND = 2.0  # seconds of writing after which the study is read again
+FILES_PAUSE = 30.0  # seconds after the artifact store has failed
 
 
 class Mirror:
@@ -24,7 +25,8 @@ class Mirror:
         self._study, self._identity = study, study.attrs()["identity"]["id"]
         self._token = uuid4().hex.encode()
         self._runs: Runs | None = None
-        self._registered: dict[str, str] = {}  # models:/ addresses, by result
+        self._registered: set[tuple[str, str]] = set()  # results, each with the study's run at the time
+        self._files_paused = 0.0  # until then
         # Whether a request that failed, or a mirror that died, may still add a run that the index lacks.
         self._in_doubt = in_doubt
 
@@ -92,18 +94,34 @@ class Mirror:
         if not runs.holds(PARENT, parent.state, parent.stamp):
             runs.write(PARENT, parent)
             yield
-        undrawn = records.settings(study.spec) if stale else {}
+        spec = study.spec
+        undrawn = records.settings(spec) if stale else {}
         # Ended trials go first: a mirror that lags then writes each trial once.
         for trial in sorted(stale, key=lambda trial: not trial.finished):
-            runs.write(trial.number, records.of_trial(trial, undrawn, parent_id))
+            runs.write(trial.number, records.of_trial(trial, undrawn, parent_id, "seed" in spec.params))
+            yield
+        # Files go last, since the artifact store can fail by itself. While the study runs, that holds nothing up.
+        if status.driven and time.monotonic() < self._files_paused:
+            return
+        try:
+            yield from self._files(runs, parent)
+        except Exception:
+            if not status.driven:
+                raise
+            self._files_paused = time.monotonic() + FILES_PAUSE
+
+    def _files(self, runs: Runs, parent: records.Record) -> Iterator[None]:
+        study, run = self._study, runs.known[PARENT]
+        if run.files != parent.stamp:
+            runs.write_files(parent)
             yield
         if result := study.attrs().get("result"):
             key = records.digest([self._identity, result])
-            if key not in self._registered:
-                self._registered[key] = winner.register(self._client, study, result, key, parent_id)
-                note(study, model=self._registered[key])
+            if (key, run.id) not in self._registered:
+                note(study, model=winner.register(self._client, study, result, key, run.id))
+                self._registered.add((key, run.id))
                 yield
-        if parent.state == "finished" and runs.known[PARENT].plots != parent.stamp:
+        if parent.state == "finished" and run.plots != parent.stamp:
             runs.write_plots(_page(study))
             yield
 

@@ -18,6 +18,7 @@ from paceline.search.trials import Trial
 
 STUDY, TRIAL, STATE = "paceline.study", "paceline.trial", "paceline.state"  # tags
 STAMP, PLOTS, RESULT = "paceline.stamp", "paceline.plots", "paceline.result"  # tags that say what is written
+FILES, OWNER = "paceline.files", "paceline.store"
 
 STATUS = {
     "waiting": "SCHEDULED",
@@ -63,9 +64,10 @@ def trial_stamp(trial: Trial, parent: str) -> str:
     return f"{trial.state} {len(trial.params)} {trial.seed} {parent[:8]}"
 
 
-def of_trial(trial: Trial, undrawn: Mapping[str, Any], parent: str) -> Record:
+def of_trial(trial: Trial, undrawn: Mapping[str, Any], parent: str, own_seed: bool) -> Record:
+    """With `own_seed`, the model has a parameter of that name, and the trial's seed is only a tag."""
     # MLflow never lets a parameter change, and an open trial may be caught between two of its draws.
-    params = {"seed": trial.seed} if trial.seed is not None else {}
+    params = {"seed": trial.seed} if trial.seed is not None and not own_seed else {}
     params |= (dict(undrawn) if trial.finished else {}) | trial.params
     tags = {
         TRIAL: trial.number,

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from mlflow import MlflowClient
 from mlflow.entities import Param, RunTag
+from mlflow.exceptions import MlflowException
 
 from paceline.search.tracking.client import artifact_location
-from paceline.search.tracking.records import PLOTS, STAMP, STATUS, STUDY, TRIAL, Record, milliseconds
+from paceline.search.tracking.records import FILES, PLOTS, STAMP, STATUS, STUDY, TRIAL, Record, milliseconds
 
 PARENT = -1  # the number under which the study's own run is kept
 PAGE = 200  # runs that a busy server can list well within the time limit of a request
@@ -20,7 +21,8 @@ class Run:
     id: str
     status: str
     stamp: str | None = None
-    plots: str | None = None  # the stamp of the study that its plots show
+    files: str | None = None  # the stamp of the study that its files show
+    plots: str | None = None  # and its plots
 
 
 class Runs:
@@ -50,7 +52,7 @@ class Runs:
             page = self._client.search_runs([self.experiment_id], max_results=PAGE, page_token=token)
             for run in page:
                 if run.data.tags.get(STUDY) == self._identity:
-                    entry = Run(run.info.run_id, run.info.status, run.data.tags.get(STAMP), run.data.tags.get(PLOTS))
+                    entry = Run(run.info.run_id, run.info.status, *map(run.data.tags.get, (STAMP, FILES, PLOTS)))
                     found.setdefault(int(run.data.tags.get(TRIAL, PARENT)), {})[entry.id] = entry
             yield
             if not (token := page.token):
@@ -85,14 +87,28 @@ class Runs:
         self.set_status(number, record.state, record.ended)
         run = self.known[number]
         if run.stamp != record.stamp:
-            for name, content in record.files.items():
-                client.log_dict(run.id, content, name)
-            client.log_batch(run.id, record.metrics[:-BATCH])
-            params = [Param(*pair) for pair in record.params.items()]
-            client.log_batch(run.id, params=params[100:])  # a request takes a hundred
-            tag_list = [RunTag(*pair) for pair in (record.tags | {STAMP: record.stamp}).items()]
-            client.log_batch(run.id, record.metrics[-BATCH:], params[:100], tag_list)
+            try:
+                self._log(run.id, record, record.params)
+            except MlflowException as error:
+                if error.error_code != "INVALID_PARAMETER_VALUE":
+                    raise
+                # MLflow never lets a parameter change. The run keeps what it has, so that the rest still arrives.
+                self._log(run.id, record, record.params | client.get_run(run.id).data.params)
             run.stamp = record.stamp
+
+    def _log(self, run_id: str, record: Record, values: dict[str, str]) -> None:
+        params = [Param(*pair) for pair in values.items()]
+        tags = [RunTag(*pair) for pair in (record.tags | {STAMP: record.stamp}).items()]
+        self._client.log_batch(run_id, record.metrics[:-BATCH])
+        self._client.log_batch(run_id, params=params[100:])  # a request takes a hundred
+        self._client.log_batch(run_id, record.metrics[-BATCH:], params[:100], tags)
+
+    def write_files(self, record: Record) -> None:
+        run = self.known[PARENT]
+        for name, content in record.files.items():
+            self._client.log_dict(run.id, content, name)
+        self._client.set_tag(run.id, FILES, record.stamp)
+        run.files = record.stamp
 
     def write_plots(self, page: str) -> None:
         run = self.known[PARENT]

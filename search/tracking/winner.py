@@ -7,12 +7,15 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import mlflow.pyfunc
 import numpy as np
 from mlflow import MlflowClient
+from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 from mlflow.models import ModelSignature
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.types import ColSpec, TensorSpec
 from mlflow.types import Schema as Columns
 from mlflow.types.schema import AnyType
@@ -20,8 +23,11 @@ from pydantic import TypeAdapter
 
 import paceline.models
 from paceline.models.data.dataset import Schema
+from paceline.search.scratch import scratch_folder
+from paceline.search.store import Store
 from paceline.search.studies import Study
-from paceline.search.tracking.records import RESULT, STUDY
+from paceline.search.tracking.links import embedded_uri
+from paceline.search.tracking.records import OWNER, RESULT, STUDY
 
 # What paceline.models imports in order to predict.
 REQUIREMENTS = ("mlflow", "torch", "numpy", "pandas", "pyarrow", "pydantic", "safetensors", "filelock", "rich")
@@ -29,29 +35,61 @@ REQUIREMENTS = ("mlflow", "torch", "numpy", "pandas", "pyarrow", "pydantic", "sa
 
 def register(client: MlflowClient, study: Study, result: Mapping[str, Any], key: str, run_id: str) -> str:
     """The models:/ address of this result's one version. `key` tells results apart."""
+    identity = study.attrs()["identity"]["id"]
+    name = _own_name(client, study)
 
-    def versions() -> list[int]:
-        found = client.search_model_versions(f"name = '{study.name}' and tags.`{RESULT}` = '{key}'")
-        return sorted(int(model.version) for model in found)
+    def versions() -> list[ModelVersion]:
+        found = client.search_model_versions(f"name = '{name}' and tags.`{RESULT}` = '{key}'")
+        return sorted(found, key=lambda model: int(model.version))
 
-    if not versions():
-        path = f"models/{key}"
-        with tempfile.TemporaryDirectory() as scratch:
-            (study.store / result["model"]).download(Path(scratch, "winner"))
-            save(Path(scratch, "winner"), Path(scratch, "model"))
-            client.log_artifacts(run_id, str(Path(scratch, "model")), path)
-        try:
-            client.create_registered_model(study.name)
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_ALREADY_EXISTS":
-                raise
-        source = f"{client.get_run(run_id).info.artifact_uri}/{path}"
-        tags = {RESULT: key, STUDY: study.attrs()["identity"]["id"], "paceline.winner": result["winner"]}
-        client.create_model_version(study.name, source, run_id, tags)
+    earlier = versions()
+    source = str(earlier[0].source) if earlier else f"{client.get_run(run_id).info.artifact_uri}/models/{key}"
+    files = get_artifact_repository(source, tracking_uri=client.tracking_uri)
+    if not earlier or not files.list_artifacts():  # `mlflow gc` takes a deleted run's files, and leaves the version
+        with scratch_folder() as scratch:
+            (study.store / result["model"]).download(scratch / "winner")
+            save(scratch / "winner", scratch / "model")
+            files.log_artifacts(str(scratch / "model"))
+    if not earlier:
+        client.create_model_version(
+            name, source, run_id, {RESULT: key, STUDY: identity, "paceline.winner": result["winner"]}
+        )
     first, *repeats = versions()
     for repeat in repeats:  # from a request that arrived after it was given up
-        client.delete_model_version(study.name, str(repeat))
-    return f"models:/{study.name}/{first}"
+        client.delete_model_version(name, repeat.version)
+    return f"models:/{name}/{first.version}"
+
+
+def _own_name(client: MlflowClient, study: Study) -> str:
+    """The study's name, unless a model of that name is somebody else's: their `latest` must not become our winner.
+
+    A model is ours if it was made from this store, which a deleted study of the same name may have done.
+    """
+    identity, store = study.attrs()["identity"]["id"], Store(study.store.root)
+    if not store.get("id"):
+        store.put("id", uuid4().hex.encode())
+    owner = (store.get("id") or b"").decode()
+    if client.search_registered_models(f"name = '{identity}'"):
+        return identity
+    if _create(client, study.name, owner) or (tags := client.get_registered_model(study.name).tags).get(OWNER) == owner:
+        return study.name
+    # Release 0.1.0 marked only the versions. In the local database, all of those are this user's own.
+    makers = {model.tags.get(STUDY) for model in client.search_model_versions(f"name = '{study.name}'")}
+    local = client.tracking_uri == embedded_uri() and OWNER not in tags
+    if identity in makers or (local and makers and None not in makers):
+        return study.name
+    _create(client, identity, owner)
+    return identity
+
+
+def _create(client: MlflowClient, name: str, owner: str) -> bool:
+    try:
+        client.create_registered_model(name, {OWNER: owner})
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+            raise
+        return False
+    return True
 
 
 def save(winner: Path, target: Path) -> None:

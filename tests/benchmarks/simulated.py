@@ -12,6 +12,7 @@ from paceline.search.coordinator import Coordinator
 from paceline.search.progress import Progress
 from paceline.search.space import Space
 from paceline.search.status import Status
+from paceline.search.storage import Database
 from paceline.search.studies import Studies
 from paceline.search.training import Training
 from tests.benchmarks.curves import MODEL, with_defaults
@@ -61,7 +62,7 @@ def usps_spec(*overrides):
 def study_in_memory(spec):
     with tempfile.TemporaryDirectory() as folder:
         studies = Studies(f"{folder}/unused.log")
-    studies.storage = InMemoryStorage()
+    studies.catalogue = Database(InMemoryStorage())
     return studies.admit(spec)
 
 

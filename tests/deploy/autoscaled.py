@@ -1,4 +1,4 @@
-"""Starts Ray's real autoscaler over pretended nodes, and prints where three studies would train.
+"""Starts Ray's real autoscaler over pretended nodes, and prints where four studies would train.
 
 Run it only in a process namespace of its own, whose end is what stops the nodes.
 """
@@ -9,6 +9,7 @@ import subprocess
 import threading
 from pathlib import Path
 
+import psutil
 import ray
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FakeMultiNodeProvider
 
@@ -59,4 +60,9 @@ if __name__ == "__main__":
     start_head()
     ray.init("auto", log_to_driver=False)
     nodes.NODE_SECONDS = 1
-    print(json.dumps([outcome(threads=2), outcome(threads=3), outcome()]))
+    nodes.SILENT_SECONDS = 4
+    outcomes = [outcome(threads=2), outcome(threads=3), outcome()]
+    for process in psutil.process_iter(["cmdline"]):  # of this process namespace alone
+        if any(word.endswith("autoscaler/v2/monitor.py") for word in process.info["cmdline"]):
+            process.kill()
+    print(json.dumps([*outcomes, outcome(threads=2)]))

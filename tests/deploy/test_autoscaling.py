@@ -10,6 +10,7 @@ import sysconfig
 import pytest
 
 from paceline.search.cluster import private_environment
+from paceline.search.nodes import SILENT
 from tests.deploy.files import ROOT
 
 pytestmark = [pytest.mark.cluster, pytest.mark.needs_program("bwrap")]
@@ -21,7 +22,6 @@ def test_study_asks_the_autoscaler_for_a_gpu_and_takes_the_cpu_only_when_refused
         "RAY_AUTH_TOKEN": secrets.token_hex(),
         "RAY_USAGE_STATS_REPORT_URL": "off",
     }
-    variables.pop("CUDA_VISIBLE_DEVICES", None)  # it would hide the pretended GPU
     apart = ["bwrap", "--dev-bind", "/", "/", "--proc", "/proc", "--unshare-pid", "--unshare-net", "--die-with-parent"]
     command = [*apart, "--bind", tmp_path, "/tmp/ray", sys.executable, "-m", "tests.deploy.autoscaled"]
     done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, timeout=180)
@@ -30,4 +30,6 @@ def test_study_asks_the_autoscaler_for_a_gpu_and_takes_the_cpu_only_when_refused
         ["2 CPU cores", 0],
         ["a worker needs 3 CPU cores, which no node of the cluster has, and none was added", 0],
         ["a GPU and 1 CPU core", 1],
+        # The autoscaler has been killed.
+        ["a worker needs a GPU and 2 CPU cores, which no node of the cluster has, and " + SILENT, 1],
     ]

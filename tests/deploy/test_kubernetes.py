@@ -82,7 +82,7 @@ def test_pods_are_restricted_probed_and_bounded(built):
             set(volume) <= {"name", "configMap", "emptyDir", "persistentVolumeClaim"} for volume in pod["volumes"]
         )
         assert all({"readinessProbe", "livenessProbe"} <= set(container) for container in pod["containers"]), name
-        containers += pod["containers"]
+        containers += pod["containers"] + pod.get("initContainers", [])
     for container in containers:
         assert container["securityContext"]["allowPrivilegeEscalation"] is False
         assert container["securityContext"]["capabilities"] == {"drop": ["ALL"]}

@@ -1,9 +1,13 @@
 """The store behaves alike in a folder and in a bucket of a real S3 server."""
 
 import json
+import re
 import secrets
+import select
 import socket
+import socketserver
 import subprocess
+import threading
 import time
 from contextlib import ExitStack
 
@@ -104,3 +108,27 @@ def test_bucket_that_refuses_the_credentials_is_an_error_and_not_an_empty_store(
     for attempt in (lambda: stranger.get("file"), lambda: stranger.put("file", b"content"), stranger.names):
         with pytest.raises(OSError):
             attempt()
+
+
+@pytest.mark.cluster
+@pytest.mark.needs_program("weed")
+def test_bucket_that_is_out_of_reach_for_a_while_costs_only_that_while(bucket):
+    (port,), real = free_ports(1), int(re.search(r"127.0.0.1:(\d+)", bucket)[1])
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(("127.0.0.1", real)) as server:
+                while data := (source := select.select([self.request, server], [], [])[0][0]).recv(2**16):
+                    (server if source is self.request else self.request).sendall(data)
+
+    def serve_late():
+        time.sleep(3)
+        relays.append(socketserver.ThreadingTCPServer(("127.0.0.1", port), Relay))
+        relays[0].daemon_threads = True
+        relays[0].serve_forever()
+
+    relays, store = [], Store(bucket.replace(f":{real}", f":{port}"))
+    threading.Thread(target=serve_late, daemon=True).start()
+    store.put("late", b"content")
+    assert store.get("late") == b"content"
+    relays[0].shutdown()

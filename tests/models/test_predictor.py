@@ -71,10 +71,13 @@ def test_diverged_seed_is_counted_and_left_out_of_the_ensemble(cohort, split):
 def test_rows_that_have_no_prediction_are_refused(cohort):
     predictor, x = predictor_of(cohort), np.zeros((300, 1, 8, 8), np.float32)
     assert predictor.predict(x[:0]).shape == (0,)
-    with pytest.raises(InputError, match=r"shape \(1, 8, 8\), got \(64,\)"):
-        predictor.predict(x.reshape(300, 64))
+    with pytest.raises(InputError, match=r"shape \[63\] do not fit the input shape \[1, 8, 8\]"):
+        predictor.predict(x.reshape(300, 64)[:, 1:])
     x[289, 0, 3, 3] = np.nan
-    with pytest.raises(InputError, match="row 290"):
+    with pytest.raises(InputError, match=r"row 289 \(counting from 0\): a value is missing"):
+        predictor.predict(x)
+    x[289] = 3e38
+    with pytest.raises(InputError, match="row 290: no finite prediction"):
         predictor.predict(x)
 
 
@@ -83,7 +86,7 @@ def test_rows_that_have_no_prediction_are_refused(cohort):
     [
         ("model.json", '{"format": 99}', "format 99"),
         ("model.json", "[", "JSON"),
-        ("weights.safetensors", "cut", "header"),
+        ("weights.safetensors", "cut", "weights.safetensors is damaged"),
         ("weights.safetensors", None, "No such file"),
     ],
 )

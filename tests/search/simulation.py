@@ -2,7 +2,7 @@
 
 import math
 
-from paceline.models import registry
+from paceline.models import checksums, registry
 from paceline.search.coordinator import Coordinator
 from paceline.search.messages import Report, Request
 from paceline.search.space import Space
@@ -44,6 +44,8 @@ class Simulation:
                 reports.append(Report(key, epoch, end="failed", reason=str(error)))
                 continue
             last = "complete" if epoch + 1 == assignment.values["epochs"] else None
+            if last and assignment.kind == "refit":
+                (self.study.store / "refits").put(key, checksums.dumps({}))
             heads = metrics.pop("heads", {})
             reports.append(
                 Report(key, epoch, [metrics], "diverged" if math.isnan(metrics["val_loss"]) else last, heads=heads)

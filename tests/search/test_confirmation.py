@@ -66,3 +66,11 @@ def test_resumed_or_extended_study_trains_no_finished_member_again():
 def test_study_with_no_complete_trial_fails_and_says_why():
     with pytest.raises(StudyFailed, match=r"no trial completed \(3 diverged\)"):
         Simulation(study(), lambda assignment, epoch: {"val_loss": math.nan}).run()
+
+
+def test_refit_whose_weights_are_damaged_trains_again_and_no_other():
+    spec = spec_of(budget={"trials": 2}, confirm={"top": 1, "seeds": 2})
+    refits = Simulation(spec).run().study.store / "refits"
+    name = refits.names()[1]
+    refits.put(name, refits.get(name)[:-20] + bytes(20))
+    assert [assignment.key for assignment in Simulation(spec).run().given] == [name]

@@ -20,7 +20,7 @@ def saved_epochs(run):
 
 
 def test_study_comes_out_whole_from_random_kills(tmp_path):
-    chaos = inject(tmp_path, kills=5, seed=1, trials=4, epochs=90)
+    chaos = inject(tmp_path, faults=5, seed=1, trials=4, epochs=90, built_in=True)
     assert chaos.kills == {"worker": 2, "driver": 1, "node": 1, "mlflow": 1}
 
 

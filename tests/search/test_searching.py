@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paceline.search.messages import Report, Request, StudyFailed
+from paceline.search.messages import Lost, Report, Request, StudyFailed
 from paceline.search.studies import Studies
 from tests.search.simulation import EPOCHS, Simulation, bowl, spec_of
 
@@ -188,21 +188,12 @@ def test_pruner_remembers_its_rungs_after_a_restart():
 def test_lost_workers_trials_wait_then_go_to_another_and_the_old_worker_is_ignored():
     simulation = Simulation(spec_of(pruner="none"), slots=2).run(steps=3)
     coordinator, before = simulation.coordinator, simulation.given
-    coordinator.lose("w", "killed")
+    coordinator.lose("w", Lost("w", "killed"))
     coordinator.save()
     assert [trial.state.name for trial in simulation.study.optuna().trials] == ["WAITING"] * 2
     assert coordinator.exchange(Request("new", [], 2)).assignments == before
     late = coordinator.exchange(Request("w", ["trial-0"], 0, [Report("trial-0", 0, end="failed", reason="ghost")]))
     assert (late.forget, late.stop) == (["trial-0"], [])
-
-
-def test_trial_that_keeps_killing_its_worker_fails_with_that_reason():
-    simulation = Simulation(spec_of())
-    for _ in range(5):
-        assert simulation.coordinator.exchange(Request("w", [], 1)).assignments[0].key == "trial-0"
-        simulation.coordinator.lose("w", "segmentation fault")
-    simulation.coordinator.save()
-    assert "died 5 times" in simulation.trials[0].reason
 
 
 def test_trial_enqueued_through_optuna_between_runs_is_taken_up():

@@ -8,6 +8,7 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 from paceline.models import registry
 from paceline.models.data.dataset import Schema
 from paceline.models.errors import InputError
+from paceline.search import preflight
 from paceline.search.space import Space
 from paceline.search.spec import SpecError, StudySpec, parse_spec
 from paceline.search.specfile import PRESETS, parse_text, read_spec
@@ -85,7 +86,7 @@ def test_ranges_follow_the_parameters_type():
 
 def test_network_past_the_size_limit_is_refused_without_being_built():
     with pytest.raises(SpecError, match="the limit is 200,000,000"):
-        space_of("params: {width: [8, 1024], depth: 1000}").check_data(Schema((1, 8, 8), (0, 1)))
+        preflight.check(space_of("params: {width: [8, 1024], depth: 1000}"), Schema((1, 8, 8), (0, 1)))
 
 
 def test_grace_alone_turns_pruning_on():

@@ -28,9 +28,12 @@ def test_only_a_raised_budget_is_accepted_under_the_same_name():
     assert Studies().get("sim").spec == spec_of(budget={"trials": 30})
 
 
-def test_other_programs_studies_are_neither_listed_nor_taken_over():
+def test_other_programs_studies_are_neither_listed_nor_taken_over(home):
     studies = Studies()
-    optuna.create_study(storage=studies.storage, study_name="sim").optimize(lambda trial: 0, n_trials=1)
+    home.mkdir()
+    optuna.create_study(
+        storage=JournalStorage(JournalFileBackend(str(home / "optuna.log"))), study_name="sim"
+    ).optimize(lambda trial: 0, n_trials=1)
     assert studies.all() == []
     with pytest.raises(Conflict, match="another Optuna study"):
         studies.admit(spec_of())

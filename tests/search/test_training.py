@@ -126,6 +126,12 @@ def test_heads_that_run_out_of_memory_are_fitted_again_in_a_smaller_cohort(monke
     assert training.request("w").notes == {"the device ran out of memory, so the cohort was made smaller"}
 
 
+def test_trial_that_runs_past_its_time_is_pruned_but_a_confirmation_is_not():
+    assignments = [trial(0), replace(trial(1, head="softmax"), kind="confirm")]
+    late, confirmed = finish(start(assignments, budget={"trials": 2, "trial_time": 1e-9})).values()
+    assert (late.end, len(late.curve), confirmed.end) == ("pruned", 1, "complete") and "trial_time" in late.reason
+
+
 def test_folds_are_members_of_one_cohort_and_their_scores_are_averaged():
     model = Limited()
     report = finish(start([trial(0, width=1)], model, cohort=1, folds=3))["trial-0"]
@@ -134,7 +140,15 @@ def test_folds_are_members_of_one_cohort_and_their_scores_are_averaged():
     assert errors == pytest.approx(round(errors), abs=1e-3)
 
 
-@pytest.mark.parametrize(("damage", "epochs_again"), [(False, 1), (True, 3)])
+@pytest.mark.parametrize(
+    ("damage", "epochs_again"),
+    [
+        (None, 1),
+        (lambda content: content[:100], 3),
+        (lambda content: content[:-60] + bytes(60), 3),
+        (lambda content: content[:-2000] + bytes(1000) + content[-1000:], 3),
+    ],
+)
 def test_trial_goes_on_from_its_checkpoint_to_the_very_same_result(tmp_path, monkeypatch, damage, epochs_again):
     monkeypatch.setattr(module, "CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(module, "CHECKPOINT_SHARE", float("inf"))
@@ -144,7 +158,7 @@ def test_trial_goes_on_from_its_checkpoint_to_the_very_same_result(tmp_path, mon
     first.train_epoch()
     assert store.names() == ["checkpoints/trial-0"]
     if damage:
-        store.put("checkpoints/trial-0", store.get("checkpoints/trial-0")[:100])
+        store.put("checkpoints/trial-0", damage(store.get("checkpoints/trial-0")))
     second = start([trial(0)], store=store)
     for _ in range(epochs_again):
         second.train_epoch()

@@ -55,7 +55,9 @@ def mirror(tmp_path, monkeypatch):
     root = saving.written(tmp_path / "mirror", [(name, gzip.compress(content)) for name, content in contents.items()])
     with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=root)) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        monkeypatch.setattr(builtin, "MNIST_URL", f"http://127.0.0.1:{server.server_port}/")
+        monkeypatch.setattr(
+            builtin, "MNIST_URLS", [f"http://127.0.0.1:{server.server_port}/{part}" for part in ("down/", "")]
+        )
         monkeypatch.setattr(builtin, "MNIST_MD5", {name: hashlib.md5(contents[name]).hexdigest() for name in contents})
         monkeypatch.setenv("PACELINE_DATA_DIR", str(tmp_path / "data"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -79,6 +81,18 @@ def test_bad_download_leaves_nothing_behind(mirror, served):
     with pytest.raises(InputError, match=r"could not download .*PACELINE_DATA_DIR"):
         load("mnist")
     assert not list((data_dir() / "mnist").iterdir())
+
+
+@pytest.mark.needs_data("usps")
+def test_usps_from_its_second_source_is_the_same_data(tmp_path, monkeypatch):
+    """That source has a digit and its 256 pixels on each line."""
+    dataset, test = load("usps")
+    (tmp_path / "usps").mkdir()
+    for name, x, y in (("zip.train.gz", dataset.x, dataset.y), ("zip.test.gz", test().x, test().y)):
+        np.savetxt(tmp_path / "plain", np.c_[y, x.reshape(len(x), -1)], "%.4f", newline=" \n")
+        (tmp_path / "usps" / name).write_bytes(gzip.compress((tmp_path / "plain").read_bytes(), 1))
+    monkeypatch.setenv("PACELINE_DATA_DIR", str(tmp_path))
+    assert load("usps")[0].fingerprint == dataset.fingerprint
 
 
 def test_wrong_local_file_is_named_and_left_alone(mirror):

@@ -29,7 +29,10 @@ def test_indices_from_zero_stay_so_in_prediction(tmp_path, blank_corner):
 
 
 def test_dot_t_file_is_the_test_split(tmp_path):
-    saving.written(tmp_path / "set", [("a.bz2", bz2.compress(b"+1 1:1\n-1 2:1\n" * 3)), ("a.t", b"1 3:4\r\n")])
+    saving.written(
+        tmp_path / "set",
+        [("a.bz2", bz2.compress(b"".join(b"+1 1:%d\n-1 2:%d\n" % (n, n) for n in (1, 2, 3)))), ("a.t", b"1 3:4\r\n")],
+    )
     dataset, test = load(Files(path=str(tmp_path / "set")))
     assert (dataset.schema.classes, len(dataset.x)) == ((-1, 1), 6)
     assert (test().x.tolist(), test().y.tolist()) == ([[0, 0, 4]], [1])

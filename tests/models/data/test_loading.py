@@ -114,7 +114,7 @@ def test_test_class_without_training_rows_is_refused_at_load(tmp_path):
         (["1.1", "1.10", "2"], ("1.1", "1.10", "2")),
         (["0.5", "1", "1.5"], (0.5, 1, 1.5)),
         (["TRUE", "false", "True"], (False, True)),
-        (["NA", "EU", "None"], ("EU", "NA", "None")),
+        (["SA", "EU", "None"], ("EU", "None", "SA")),
         ([b"b", "é".encode(), b"a "], ("a", "b", "é")),
         (["e\u0301", "\xe9", "a"], ("a", "\xe9")),
         (np.eye(3), (0, 1, 2)),

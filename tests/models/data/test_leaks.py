@@ -1,0 +1,142 @@
+"""Nothing in a file may make a score better than the model is, or a label something other than it was meant."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from paceline.models.data.loading import load, read_inputs
+from paceline.models.data.source import Files
+from paceline.models.data.splits import fold, hold_out
+from paceline.models.errors import InputError
+
+RANDOM = np.random.default_rng(0)
+TABLE = pd.DataFrame(RANDOM.normal(size=(120, 3)).round(3), columns=list("abc")).assign(
+    label=["no"] * 60 + ["yes"] * 60
+)
+
+
+@pytest.fixture
+def loaded(tmp_path):
+    def read(table, header=True, **options):
+        table.to_csv(tmp_path / "table.csv", index=False, header=header)
+        return load(Files(path=str(tmp_path / "table.csv"), **options))
+
+    return read
+
+
+def distinct(x):
+    return {row.tobytes() for row in x}
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_equal_rows_share_a_split_and_a_fold_even_where_their_labels_differ(loaded, task):
+    random = np.random.default_rng(1)
+    table = TABLE.iloc[np.r_[random.integers(120, size=600), [0] * 100]].assign(label=random.integers(2, size=700))
+    dataset, test = loaded(table, task=task)
+    parts = dataset.x[: dataset.train_size], dataset.x[dataset.train_size :], test().x
+    assert sum(len(distinct(part)) for part in parts) == len(table.drop_duplicates(list("abc")))
+    assert [len(part) for part in parts] == pytest.approx([490, 105, 105], abs=25) and not dataset.reading.notes
+    for number in range(5):
+        train, validation = fold(dataset.y, 5, number, dataset.groups)
+        assert not distinct(dataset.x[train]) & distinct(dataset.x[validation]) and len(validation) > 80
+
+
+@given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 2)), min_size=8), st.integers(2, 5))
+def test_any_groups_stay_whole_and_give_folds_of_one_size(rows, folds):
+    groups, y = np.array(rows).T
+    held = hold_out(y, 0.2, 1, groups)
+    assert not {*groups[held]} & {*groups[~held]} and not held.all()
+    splits = [fold(y, folds, number, groups) for number in range(folds)]
+    assert len({(len(train), len(validation)) for train, validation in splits}) == 1
+    assert not any({*groups[train]} & {*groups[validation]} for train, validation in splits)
+
+
+def test_overlap_between_splits_that_the_user_brought_is_reported(tmp_path):
+    TABLE.to_csv(tmp_path / "train.csv", index=False)
+    pd.concat([TABLE[::10], TABLE[::5].assign(a=9)]).to_csv(tmp_path / "test.csv", index=False)
+    (note,) = load(Files(path=str(tmp_path)))[0].reading.notes
+    assert note.startswith("12 of the 36 test rows are also trained on")
+
+
+COUNTERS = {
+    "from one": range(1, 121),
+    "falling": range(500, 380, -1),
+    "in tens": range(0, 1200, 10),
+    "with deleted rows": np.sort(RANDOM.choice(400, 120, replace=False)),
+    "shuffled": RANDOM.permutation(120),
+    "too large for float32": range(202_400_001, 202_400_121),
+}
+
+
+@pytest.mark.parametrize("header", [True, False])
+@pytest.mark.parametrize("counter", COUNTERS)
+def test_row_counter_is_left_out_whatever_its_name(loaded, tmp_path, counter, header):
+    expected = loaded(TABLE)[0].fingerprint
+    dataset, _ = loaded(TABLE.assign(**{"#": COUNTERS[counter]})[["a", "#", "b", "c", "label"]], header, label="last")
+    assert dataset.fingerprint == expected and list(dataset.reading.left_out) == ["#" if header else "column 2"]
+    assert np.array_equal(read_inputs(tmp_path / "table.csv", dataset.schema), TABLE[list("abc")].to_numpy("f"))
+
+
+def test_whole_numbers_that_count_no_rows_stay_and_so_does_a_counter_that_is_asked_for(loaded):
+    table = TABLE.assign(
+        age=np.sort(RANDOM.integers(20, 90, 120)), price=RANDOM.permutation(10**5)[:120], year=range(1900, 2020)
+    )
+    assert loaded(table, keep=["year"])[0].schema.columns == ("a", "b", "c", "age", "price", "year")
+
+
+@pytest.mark.parametrize("names", [["rooms", "class", "y"], ["rooms", "target", "y"], ["x", "class", "y"]])
+def test_several_likely_labels_are_ambiguous(loaded, names):
+    with pytest.raises(InputError, match="cannot tell which column is the label"):
+        loaded(TABLE[list("abc")].set_axis(names, axis=1), task="regression")
+
+
+@pytest.mark.parametrize(
+    ("spelled", "classes", "expected"),
+    [
+        (["yes", "yes", "Yes", "no", "no", "NO"], [], ("no", "yes")),
+        (["none", "soft"], [], ("none", "soft")),
+        (["NA", "EU"], ["NA"], ("EU", "NA")),
+        (["Aa", "aa"], ["Aa", "aa"], ("Aa", "aa")),
+        (list("abcdefghijABCDEFGHIJ"), [], tuple("ABCDEFGHIJabcdefghij")),
+        (["yes", "no", "NULL"], [], "row 4: the label is missing"),
+        (["yes", "no", "?"], [], "row 4: the label is missing"),
+        (["m", "M", "f"], [], "differ only in case"),
+    ],
+)
+def test_labels_are_what_they_were_meant_to_be(loaded, spelled, classes, expected):
+    table = TABLE.assign(label=spelled * (120 // len(spelled)))
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            loaded(table, classes=classes)
+    else:
+        assert loaded(table, classes=classes)[0].schema.classes == expected
+
+
+def test_cell_can_list_several_labels(loaded):
+    dataset, test = loaded(TABLE.assign(label=["cat;dog", "Dog", "", "dog, bird"] * 30), task="multilabel")
+    assert dataset.schema.classes == ("bird", "cat", "dog")
+    assert (dataset.y.sum(0) + test().y.sum(0)).tolist() == [30, 30, 90]
+
+
+@pytest.mark.parametrize(("text", "row"), [("a,b,c\n1,2,3\n,,\n4,5,6\n", 3), ('a,b,c\n"","",""\n4,5,6\n', 2)])
+def test_row_of_empty_cells_is_never_skipped_in_a_file_to_predict_on(loaded, tmp_path, text, row):
+    schema = loaded(TABLE)[0].schema
+    (tmp_path / "new.csv").write_text(text)
+    with pytest.raises(InputError, match=f"row {row}: every cell is empty"):
+        read_inputs(tmp_path / "new.csv", schema)
+    (tmp_path / "new.csv").write_text("Title,,\n,,\na,b,c\n1,2,3\n\n4,5,6\n,,\n")
+    assert len(read_inputs(tmp_path / "new.csv", schema)) == 2
+
+
+def test_array_that_would_be_ignored_is_refused(tmp_path):
+    np.savez(tmp_path / "data.npz", x=TABLE[list("abc")], y=np.arange(120) % 2, sample_weight=np.ones(120))
+    with pytest.raises(InputError, match=r"sample_weight\.npy is neither x nor y"):
+        load(Files(path=str(tmp_path / "data.npz")))
+
+
+def test_small_sparse_file_that_would_fill_the_memory_is_refused(tmp_path):
+    (tmp_path / "wide.libsvm").write_text("".join(f"{row % 2} 1000000:{row}.5\n" for row in range(2000)))
+    with pytest.raises(InputError, match=r"2,000 values would take 7\.5 GiB"):
+        load(Files(path=str(tmp_path / "wide.libsvm")))
