@@ -29,14 +29,22 @@ def _hold_out_groups(strata: np.ndarray, share: float, leave: int, groups: np.nd
     # A group whose rows disagree counts towards the rarest of its strata, which needs it most.
     by_rarity = np.lexsort((strata, np.bincount(strata)[strata]))
     kinds = strata[by_rarity][np.unique(group_of[by_rarity], return_index=True)[1]]
-    order = _shuffled(len(sizes))
-    order = order[np.argsort(kinds[order], kind="stable")]
-    held = np.zeros(len(sizes), bool)
+    shuffled = _shuffled(len(sizes))
+    order = shuffled[np.argsort(kinds[shuffled], kind="stable")]
+    held, spare, rows = np.zeros(len(sizes), bool), np.zeros(len(sizes), bool), np.bincount(strata)
+
+    def enough(candidates: np.ndarray, wanted: float) -> int:
+        return int(np.searchsorted(np.cumsum(sizes[candidates]) - sizes[candidates] / 2, wanted))
+
     for own in np.split(order, np.flatnonzero(np.diff(kinds[order])) + 1):
-        wanted = share * sizes[own].sum()
-        small = own[sizes[own] <= max(wanted / 2, sizes[own].min())]  # a large group would be most of the split
-        count = np.searchsorted(np.cumsum(sizes[small]) - sizes[small] / 2, wanted)
-        held[small[: max(0, min(max(count, 1), len(own) - leave))]] = True
+        wanted = share * rows[kinds[own[0]]]
+        small = sizes[own] <= max(share * len(strata) / 2, sizes[own].min())  # a large one would be most of the split
+        free = own[small][: max(len(own) - leave, 0)]
+        fitting = free[sizes[free] <= max(wanted, sizes[own].min())]
+        held[fitting[: max(enough(fitting, wanted), 1)]] = spare[free] = True
+    # Where many groups hold several strata, the common strata have too few of their own.
+    rest = shuffled[(spare & ~held)[shuffled]]
+    held[rest[: enough(rest, share * len(strata) - sizes[held].sum())]] = True
     return held[group_of]
 
 

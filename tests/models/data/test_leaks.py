@@ -43,6 +43,12 @@ def test_equal_rows_share_a_split_and_a_fold_even_where_their_labels_differ(load
         assert not distinct(dataset.x[train]) & distinct(dataset.x[validation]) and len(validation) > 80
 
 
+def test_row_that_repeats_in_both_classes_leaves_the_rare_class_its_shares(loaded):
+    table = pd.concat([TABLE.assign(label=["rare"] * 40 + ["usual"] * 80), TABLE.iloc[[0] * 60].assign(label="usual")])
+    dataset, test = loaded(table)
+    assert (test().y == 0).sum() == (dataset.y[dataset.train_size :] == 0).sum() == 6
+
+
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 2)), min_size=8), st.integers(2, 5))
 def test_any_groups_stay_whole_and_give_folds_of_one_size(rows, folds):
     groups, y = np.array(rows).T
