@@ -18,7 +18,7 @@ from paceline.api.problems import answer_errors, refusals
 from paceline.api.routes import catalogue, results, studies
 from paceline.api.schemas import Health, Links, Resumption
 from paceline.api.service import Service
-from paceline.search.spec import StudySpec
+from paceline.search.spec.study_spec import StudySpec
 
 PAGE = Path(__file__).parent / "page"
 

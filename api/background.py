@@ -8,7 +8,7 @@ from contextlib import suppress
 from paceline.api.dispatch import Ticket
 from paceline.api.service import Service
 from paceline.models.errors import InputError
-from paceline.search.storage import redact
+from paceline.search.errors import redact
 from paceline.search.studies import Study
 from paceline.search.tracking import MirrorProcess
 

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from paceline.models.errors import InputError
 
 if TYPE_CHECKING:
-    from paceline.search.spec import StudySpec
+    from paceline.search.spec.study_spec import StudySpec
 
 FAILED, BAD_INPUT, STOPPED = 1, 2, 130
 
@@ -25,8 +25,8 @@ FAILED, BAD_INPUT, STOPPED = 1, 2, 130
 def _run(args: argparse.Namespace) -> int:
     from paceline.api import report
     from paceline.models.registry import BUILT_IN
-    from paceline.search.running import catch_signals, run
-    from paceline.search.specfile import read_spec
+    from paceline.search.driver.running import catch_signals, run
+    from paceline.search.spec.parsing import read_spec
 
     spec, folder = read_spec(args.study, args.set)
     if args.dry_run:
@@ -46,8 +46,8 @@ def _run(args: argparse.Namespace) -> int:
 
 def _dry_run(spec: StudySpec, folder: Path, as_json: bool) -> int:
     from paceline.api import report
-    from paceline.search.dry_run import dry_run
-    from paceline.search.messages import StudyFailed
+    from paceline.search.errors import StudyFailed
+    from paceline.search.tools.dry_run import dry_run
 
     try:
         with redirect_stdout(sys.stderr):
@@ -61,7 +61,7 @@ def _dry_run(spec: StudySpec, folder: Path, as_json: bool) -> int:
 
 def _doctor(args: argparse.Namespace) -> int:
     from paceline.api import report
-    from paceline.search.doctor import diagnose
+    from paceline.search.tools.doctor import diagnose
 
     with redirect_stdout(sys.stderr):
         diagnosis = diagnose()
@@ -71,9 +71,9 @@ def _doctor(args: argparse.Namespace) -> int:
 
 def _list(args: argparse.Namespace) -> int:
     from paceline.api import report
+    from paceline.search.results.summary import summarise
+    from paceline.search.storage.mlflow_paths import follow_home
     from paceline.search.studies import Studies
-    from paceline.search.summary import summarise
-    from paceline.search.tracking.relocation import follow_home
 
     follow_home()
     summaries = []
@@ -88,7 +88,7 @@ def _list(args: argparse.Namespace) -> int:
 
 def _show(args: argparse.Namespace) -> int:
     from paceline.api import report
-    from paceline.search.result import load
+    from paceline.search.results.result import load
 
     summary = load(args.name).summary
     print(json.dumps(summary) if args.json else report.describe(summary))
@@ -100,8 +100,8 @@ def _rerun(args: argparse.Namespace) -> int:
     from paceline.search.studies import Studies
 
     study = Studies().get(args.name)
-    from paceline.search.messages import StudyFailed
-    from paceline.search.rerun import find_trial, rerun
+    from paceline.search.errors import StudyFailed
+    from paceline.search.tools.rerun import find_trial, rerun
 
     trial, objective = find_trial(study, args.trial), study.spec.objective[0]
     recorded = trial.curve.get(objective, [])
@@ -122,7 +122,7 @@ def _rerun(args: argparse.Namespace) -> int:
 
 def _predict(args: argparse.Namespace) -> int:
     from paceline.models.data.loading import read_inputs
-    from paceline.search.result import load
+    from paceline.search.results.result import load
 
     with redirect_stdout(sys.stderr):
         model = load(args.name).model
@@ -133,7 +133,7 @@ def _predict(args: argparse.Namespace) -> int:
 
 
 def _reproduce(args: argparse.Namespace) -> int:
-    from paceline.search.reproduce import reproduce
+    from paceline.search.tools.reproduce import reproduce
 
     print(reproduce(args.paper, args.seeds, args.epochs, args.only).render())
     return 0
@@ -198,7 +198,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, OSError) as error:
         if isinstance(error, BrokenPipeError):
             os._exit(0)
-        from paceline.search.storage import redact
+        from paceline.search.errors import redact
 
         print(f"paceline: {redact(str(error))}", file=sys.stderr)
         return BAD_INPUT if isinstance(error, InputError) else FAILED

@@ -16,9 +16,9 @@ from pydantic import BaseModel
 from paceline.api.ray_jobs import STOP_WAIT, ClusterError, Job, RayJobs
 from paceline.models.errors import InputError
 from paceline.models.home import home
-from paceline.search.spec import StudySpec, parse_spec
-from paceline.search.status import Status
-from paceline.search.storage import redact
+from paceline.search.errors import redact
+from paceline.search.spec.study_spec import StudySpec, parse_spec
+from paceline.search.storage.status import Status
 from paceline.search.studies import Conflict, Studies, Study, UnknownStudy, extends
 
 STUDY_VARIABLE, JOB_VARIABLE = "PACELINE_STUDY", "PACELINE_JOB"

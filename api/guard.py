@@ -17,7 +17,7 @@ from paceline.api.problems import refusal
 from paceline.api.uploads import MAX_UPLOAD
 from paceline.models.errors import InputError
 from paceline.models.home import home
-from paceline.search.specfile import MAX_BYTES
+from paceline.search.spec.parsing import MAX_BYTES
 
 _MULTIPART_FRAMING = 4096
 

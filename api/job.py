@@ -7,9 +7,8 @@ from paceline import search
 from paceline.api.dispatch import JOB_VARIABLE, STUDY_VARIABLE, Ticket, is_waiting
 from paceline.api.rules import permit
 from paceline.models.errors import InputError
-from paceline.models.home import data_dir
-from paceline.search.cluster import restore_home
-from paceline.search.storage import redact
+from paceline.models.home import data_dir, restore_home
+from paceline.search.errors import redact
 from paceline.search.studies import Studies, Study, UnknownStudy
 
 

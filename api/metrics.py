@@ -9,7 +9,7 @@ from prometheus_client import Histogram, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from paceline.search.status import StudyState
+from paceline.search.storage.status import StudyState
 
 _GAUGES = {
     "progress": ("paceline_study_progress_ratio", "Share of the study that is done"),

@@ -10,7 +10,7 @@ from typing import Any
 
 import requests
 
-from paceline.search.storage import redact
+from paceline.search.errors import redact
 
 TIMEOUT = 15.0  # seconds for one request
 STOP_WAIT = 30  # seconds that a driver gets between SIGTERM and SIGKILL

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from paceline.search.results.summary import summarise
 from paceline.search.studies import Studies
-from paceline.search.summary import summarise
 
 if TYPE_CHECKING:
-    from paceline.search.doctor import Diagnosis
-    from paceline.search.dry_run import Forecast
+    from paceline.search.tools.doctor import Diagnosis
+    from paceline.search.tools.dry_run import Forecast
 
 Summary = dict[str, Any]
 LOG_SECONDS = 5.0  # between progress lines, where they cannot overwrite each other
@@ -138,7 +138,7 @@ def overview(summaries: list[Summary]) -> str:
 
 
 def forecast(found: Forecast) -> str:
-    from paceline.search.estimate import in_words
+    from paceline.search.driver.estimate import in_words
 
     workers = f"{found.workers} {found.device.upper()} worker{'s' * (found.workers > 1)}"
     rows = [

@@ -8,11 +8,11 @@ from paceline.models.data.builtin import DIGITS
 from paceline.models.data.dataset import Schema
 from paceline.models.errors import nearest
 from paceline.models.home import data_dir
-from paceline.search import preflight
-from paceline.search.problem import UPLOAD
-from paceline.search.space import Space
-from paceline.search.spec import SpecError, StudySpec
-from paceline.search.store import Store
+from paceline.search.checks import preflight
+from paceline.search.checks.problem import UPLOAD
+from paceline.search.spec.space import Space
+from paceline.search.spec.study_spec import SpecError, StudySpec
+from paceline.search.storage.file_store import Store
 
 # Known without reading the data, so that a network that does not fit it is refused at once.
 SCHEMAS = {name: Schema((1, side, side), DIGITS) for name, side in (("digits", 8), ("usps", 16), ("mnist", 28))}

@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from paceline.search.spec import Budget, Section
-from paceline.search.status import StudyState
-from paceline.search.trials import TrialStateName
+from paceline.search.spec.study_spec import Budget, Section
+from paceline.search.storage.status import StudyState
+from paceline.search.storage.trials import TrialStateName
 
 EXAMPLE_SPEC = {
     "name": "first",

@@ -21,7 +21,7 @@ from paceline.api.listening import listen
 from paceline.api.ray_jobs import ClusterError
 from paceline.api.service import Service
 from paceline.search import plots
-from paceline.search.storage import redact
+from paceline.search.errors import redact
 from paceline.search.studies import Studies
 
 

@@ -13,11 +13,11 @@ from paceline.api.recent import Recent
 from paceline.api.table import ordered, row
 from paceline.models.errors import InputError
 from paceline.search import plots
-from paceline.search.spec import NAME
-from paceline.search.storage import redact
+from paceline.search.errors import redact
+from paceline.search.results.summary import summarise
+from paceline.search.spec.study_spec import NAME
+from paceline.search.storage.trials import Trial
 from paceline.search.studies import Studies, Study, UnknownStudy
-from paceline.search.summary import summarise
-from paceline.search.trials import Trial
 
 LIFE = 0.5  # seconds
 PLOT_SHARE = 0.05  # of a core, at most, goes into redrawing one plot of a running study

@@ -8,8 +8,8 @@ from typing import Any
 
 from paceline.api.schemas import TrialRow
 from paceline.models.errors import nearest
-from paceline.search.spec import SpecError
-from paceline.search.trials import Trial
+from paceline.search.spec.study_spec import SpecError
+from paceline.search.storage.trials import Trial
 
 _FIELDS = tuple(TrialRow.model_fields)
 _PLAIN = tuple(name for name in _FIELDS if name not in ("params", "metrics"))

@@ -8,9 +8,9 @@ from pathlib import Path
 from paceline.api.schemas import Upload
 from paceline.models.data.loading import SUFFIXES, check_upload
 from paceline.models.errors import InputError
-from paceline.search.problem import UPLOAD
-from paceline.search.spec import SpecError
-from paceline.search.store import Store
+from paceline.search.checks.problem import UPLOAD
+from paceline.search.spec.study_spec import SpecError
+from paceline.search.storage.file_store import Store
 
 MAX_UPLOAD = 1 << 30  # bytes
 

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from paceline.models.engine import Engine, Option, State
-    from paceline.models.reference import ReferenceEngine
-    from paceline.models.subsets import Subset
+    from paceline.models.engines.reference import ReferenceEngine
+    from paceline.models.training.subsets import Subset
 
 
 METRICS = ("train_loss", "val_loss", "val_error", "parameters")
@@ -70,7 +70,7 @@ class Model[P: Params](ABC):
 
     def plain_engine(self) -> type[ReferenceEngine]:
         """What trains the plain module itself, in eager PyTorch."""
-        from paceline.models.reference import ReferenceEngine
+        from paceline.models.engines.reference import ReferenceEngine
 
         return ReferenceEngine
 

@@ -10,7 +10,7 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from paceline.models import checksums, heads, registry, svm
+from paceline.models import checksums, registry
 from paceline.models.activity import beat
 from paceline.models.data.dataset import Schema, Split
 from paceline.models.data.loading import conform
@@ -18,7 +18,8 @@ from paceline.models.engine import State
 from paceline.models.errors import InputError
 from paceline.models.model import Model
 from paceline.models.params import Params
-from paceline.models.subsets import Scaling
+from paceline.models.training import heads, svm
+from paceline.models.training.subsets import Scaling
 
 FORMAT = 1
 DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"

@@ -5,22 +5,22 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from paceline.models.errors import InputError
-    from paceline.search.result import Result, load
-    from paceline.search.running import run
-    from paceline.search.spec import StudySpec
-    from paceline.search.trainables import DBNTrainable, SResNetTrainable
+    from paceline.search.driver.running import run
+    from paceline.search.results.result import Result, load
+    from paceline.search.spec.study_spec import StudySpec
+    from paceline.search.worker.trainables import DBNTrainable, SResNetTrainable
 
 __all__ = ["DBNTrainable", "InputError", "Result", "SResNetTrainable", "StudySpec", "load", "run"]
 
 # Imported on first use, so that reading a study loads neither torch nor Ray.
 _HOMES = {
-    "DBNTrainable": "search.trainables",
+    "DBNTrainable": "search.worker.trainables",
     "InputError": "models.errors",
-    "Result": "search.result",
-    "SResNetTrainable": "search.trainables",
-    "StudySpec": "search.spec",
-    "load": "search.result",
-    "run": "search.running",
+    "Result": "search.results.result",
+    "SResNetTrainable": "search.worker.trainables",
+    "StudySpec": "search.spec.study_spec",
+    "load": "search.results.result",
+    "run": "search.driver.running",
 }
 
 

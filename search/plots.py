@@ -15,10 +15,10 @@ from optuna.distributions import CategoricalDistribution
 from optuna.study import StudyDirection
 
 from paceline.models.errors import InputError, nearest
-from paceline.search.spec import StudySpec
+from paceline.search.results.summary import summarise
+from paceline.search.spec.study_spec import StudySpec
+from paceline.search.storage.trials import Trial, finite, ranked
 from paceline.search.studies import Study
-from paceline.search.summary import summarise
-from paceline.search.trials import Trial, finite, ranked
 
 POINTS, LINES, LEADERS, AXES, EPOCHS, CLASSES = 1000, 80, 8, 12, 200, 40  # the most of each that a plot draws
 BLUE, GREY, ORANGE = "#2563eb", "#b6bcc6", "#ea580c"

@@ -31,11 +31,11 @@ from optuna.study import StudyDirection
 from pydantic import ValidationError
 
 from paceline.models.errors import InputError, nearest
-from paceline.search.spec import StudySpec, problems
-from paceline.search.status import Status
-from paceline.search.storage import open_storage, storage_location
-from paceline.search.store import Store
-from paceline.search.trials import Trial
+from paceline.search.spec.study_spec import StudySpec, problems
+from paceline.search.storage.backends import open_storage, storage_location
+from paceline.search.storage.file_store import Store
+from paceline.search.storage.status import Status
+from paceline.search.storage.trials import Trial
 
 FORMAT = 1
 INTERRUPTED = "interrupted: its driver died. Run it again to go on"

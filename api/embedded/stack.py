@@ -16,8 +16,8 @@ from paceline.api.guard import kept_token
 from paceline.api.ray_jobs import STOP_WAIT, RayJobs, ray_token
 from paceline.models.errors import InputError
 from paceline.models.home import home
-from paceline.search.cluster import private_environment
-from paceline.search.storage import redact
+from paceline.search.cluster.connection import private_environment
+from paceline.search.errors import redact
 from paceline.search.tracking import tracking_uri
 
 _NOT_INHERITED = ("PACELINE_TOKEN", "RAY_AUTH_TOKEN")

@@ -8,7 +8,7 @@ from paceline.api.service import Served
 from paceline.api.uploads import keep_upload
 from paceline.models import registry
 from paceline.models.errors import InputError
-from paceline.search.specfile import PRESETS
+from paceline.search.spec.parsing import PRESETS
 
 router = APIRouter(tags=["catalogue"])
 

@@ -15,9 +15,9 @@ from paceline.api.schemas import TrialDetail, TrialPage
 from paceline.api.service import Name, Served
 from paceline.api.table import as_csv, columns, row
 from paceline.search.plots import KINDS
-from paceline.search.store import Store
+from paceline.search.storage.file_store import Store
+from paceline.search.storage.trials import TrialStateName
 from paceline.search.tracking import trial_run_id
-from paceline.search.trials import TrialStateName
 
 PAGE, MAX_PAGE = 50, 1000  # trials
 

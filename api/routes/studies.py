@@ -15,8 +15,8 @@ from paceline.api.problems import refusals
 from paceline.api.schemas import EXAMPLE_SPEC, Resumption, Summary
 from paceline.api.service import Name, Served, Service
 from paceline.api.snapshots import LIFE, Snapshot
-from paceline.search.spec import SpecError, StudySpec, problems
-from paceline.search.specfile import parse_text
+from paceline.search.spec.parsing import parse_text
+from paceline.search.spec.study_spec import SpecError, StudySpec, problems
 from paceline.search.studies import UnknownStudy
 
 KEEP_ALIVE = 15.0  # seconds of silence after which a stream gets a comment, so that proxies leave it open

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from paceline.models.custom.endings import Ending
     from paceline.models.custom.trace import Trace
     from paceline.models.engine import Engine, Option, State
-    from paceline.models.reference import ReferenceEngine
+    from paceline.models.engines.reference import ReferenceEngine
 
 PROBE_RATES = (0.125, 0.25)
 
@@ -51,7 +51,7 @@ class CustomModel(Model[Params]):
         return self._module(self._own(params), schema, 0)
 
     def random_state(self, params: Params, seed: int, schema: Schema) -> State:
-        from paceline.models.reference import snapshot
+        from paceline.models.engines.reference import snapshot
 
         return snapshot(self._module(self._own(params), schema, seed).state_dict())
 

@@ -16,10 +16,10 @@ from paceline.models.custom.generators import seeded
 from paceline.models.data.dataset import Schema
 from paceline.models.device import move
 from paceline.models.engine import Batch, Engine, State
-from paceline.models.graphs import fan_out
+from paceline.models.engines.graphs import fan_out
+from paceline.models.engines.reference import ReferenceEngine, snapshot, trainable
+from paceline.models.engines.stack import Stack
 from paceline.models.params import Params
-from paceline.models.reference import ReferenceEngine, snapshot, trainable
-from paceline.models.stack import Stack
 
 if TYPE_CHECKING:
     from paceline.models.custom import CustomModel

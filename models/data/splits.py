@@ -37,10 +37,10 @@ def _hold_out_groups(strata: np.ndarray, share: float, leave: int, groups: np.nd
         return int(np.searchsorted(np.cumsum(sizes[candidates]) - sizes[candidates] / 2, wanted))
 
     for own in np.split(order, np.flatnonzero(np.diff(kinds[order])) + 1):
-        wanted = share * rows[kinds[own[0]]]
-        small = sizes[own] <= max(share * len(strata) / 2, sizes[own].min())  # a large one would be most of the split
+        wanted, least = share * rows[kinds[own[0]]], int(sizes[own].min())
+        small = sizes[own] <= max(share * len(strata) / 2, least)  # a large one would be most of the split
         free = own[small][: max(len(own) - leave, 0)]
-        fitting = free[sizes[free] <= max(wanted, sizes[own].min())]
+        fitting = free[sizes[free] <= max(wanted, least)]
         held[fitting[: max(enough(fitting, wanted), 1)]] = spare[free] = True
     # Where many groups hold several strata, the common strata have too few of their own.
     rest = shuffled[(spare & ~held)[shuffled]]

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from paceline.models.engine import Engine, Option, State
-    from paceline.models.subsets import Subset
+    from paceline.models.training.subsets import Subset
 
 MAX_PARAMETERS = 500_000_000
 

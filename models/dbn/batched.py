@@ -8,8 +8,8 @@ from paceline.models.data.dataset import Schema
 from paceline.models.dbn import DBNParams
 from paceline.models.dbn.network import DBN, LMS_PRECISION, dropout_mask
 from paceline.models.engine import Batch, Engine, State
-from paceline.models.reference import trainable
-from paceline.models.stack import Stack
+from paceline.models.engines.reference import trainable
+from paceline.models.engines.stack import Stack
 
 LAYERS = 3
 

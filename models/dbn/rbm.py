@@ -11,7 +11,7 @@ from paceline.models.activity import beat
 from paceline.models.data.dataset import Schema
 from paceline.models.dbn import DBNParams
 from paceline.models.engine import State
-from paceline.models.subsets import Subset
+from paceline.models.training.subsets import Subset
 
 MOMENTUM, WEIGHT_DECAY, BATCH_SIZE = 0.9, 2e-4, 128
 EPOCHS, ENOUGH_STEPS = 5, 500

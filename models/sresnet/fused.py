@@ -7,12 +7,12 @@ from torch.nn import functional
 from paceline.models import masks
 from paceline.models.data.dataset import Schema
 from paceline.models.engine import Batch, Engine, State
-from paceline.models.reference import trainable
+from paceline.models.engines.reference import trainable
+from paceline.models.engines.stack import Stack
 from paceline.models.sresnet import SResNetParams
 from paceline.models.sresnet.coverage import EVALUATION_BATCHES
 from paceline.models.sresnet.network import SResNet
 from paceline.models.sresnet.trunk import Trunk
-from paceline.models.stack import Stack
 
 HEAD = ("dense.linear.weight", "dense.norm.weight", "dense.norm.bias", "output.weight", "output.bias")
 STATISTICS = ("running_mean", "running_var")

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.models import graphs
 from paceline.models.data.dataset import Schema
 from paceline.models.engine import Batch, State
+from paceline.models.engines import graphs
+from paceline.models.engines.reference import ReferenceEngine
 from paceline.models.model import Model
 from paceline.models.params import Params
-from paceline.models.reference import ReferenceEngine
 
 
 class StreamsEngine(ReferenceEngine):

@@ -8,10 +8,10 @@ from torch.nn import functional
 
 from paceline.models import masks
 from paceline.models.data.dataset import Schema
+from paceline.models.engines.stack import Stack
 from paceline.models.sresnet import NORM_MOMENTUM, SResNetParams
 from paceline.models.sresnet.kernels import activation, convolution, pooling
 from paceline.models.sresnet.kernels.activation import Dropout, Norm, Shortcuts
-from paceline.models.stack import Stack
 
 
 class Record(NamedTuple):

@@ -8,8 +8,8 @@ import threading
 import time
 from contextlib import suppress
 
+from paceline.search.errors import redact
 from paceline.search.imports import uncollected
-from paceline.search.storage import redact
 from paceline.search.studies import Studies, Study, UnknownStudy
 from paceline.search.tracking.links import note, tracking_uri
 from paceline.search.tracking.process import DONE, LATE, PROGRESS

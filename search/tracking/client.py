@@ -15,7 +15,7 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from paceline.models.home import home
-from paceline.search.tracking.relocation import follow_home
+from paceline.search.storage.mlflow_paths import follow_home
 
 
 def _is_database(uri: str) -> bool:

@@ -9,8 +9,8 @@ from filelock import FileLock
 from mlflow import MlflowClient
 
 from paceline.models.home import home
+from paceline.search.results.summary import summarise
 from paceline.search.studies import Study, UnknownStudy
-from paceline.search.summary import summarise
 from paceline.search.tracking import records, winner
 from paceline.search.tracking.client import connect, settle
 from paceline.search.tracking.links import note, save_run_ids, tracking_uri

@@ -11,10 +11,10 @@ from typing import Any
 from mlflow.entities import Metric
 
 from paceline.models import registry
-from paceline.search.spec import StudySpec
-from paceline.search.storage import redact
+from paceline.search.errors import redact
+from paceline.search.spec.study_spec import StudySpec
+from paceline.search.storage.trials import Trial
 from paceline.search.trees import map_leaves
-from paceline.search.trials import Trial
 
 STUDY, TRIAL, STATE = "paceline.study", "paceline.trial", "paceline.state"  # tags
 STAMP, PLOTS, RESULT = "paceline.stamp", "paceline.plots", "paceline.result"  # tags that say what is written

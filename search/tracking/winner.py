@@ -23,8 +23,8 @@ from pydantic import TypeAdapter
 
 import paceline.models
 from paceline.models.data.dataset import Schema
-from paceline.search.scratch import scratch_folder
-from paceline.search.store import Store
+from paceline.search.storage.file_store import Store
+from paceline.search.storage.scratch import scratch_folder
 from paceline.search.studies import Study
 from paceline.search.tracking.links import embedded_uri
 from paceline.search.tracking.records import OWNER, RESULT, STUDY

@@ -7,7 +7,7 @@ import optuna
 from optuna.distributions import FloatDistribution
 from optuna.trial import TrialState
 
-from paceline.search.status import Driver, Status
+from paceline.search.storage.status import Driver, Status
 from tests.search import written
 
 RANGES = written.RANGES | {

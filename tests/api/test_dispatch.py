@@ -7,8 +7,8 @@ import pytest
 from paceline.api import background, dispatch, job
 from paceline.api.dispatch import MAX_WAITING, Ticket
 from paceline.api.ray_jobs import RayJobs
-from paceline.search.spec import parse_spec
-from paceline.search.status import LEASE, Driver, Status
+from paceline.search.spec.study_spec import parse_spec
+from paceline.search.storage.status import LEASE, Driver, Status
 from tests.api.stand_in import RAY_TOKEN, SPEC, new_service
 from tests.search import written
 

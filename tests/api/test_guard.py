@@ -4,7 +4,7 @@ import pytest
 from paceline.api import guard
 from paceline.api.ray_jobs import ray_token
 from paceline.models.errors import InputError
-from paceline.search.specfile import MAX_BYTES
+from paceline.search.spec.parsing import MAX_BYTES
 from tests.api.stand_in import SPEC, TOKEN
 from tests.search import written
 

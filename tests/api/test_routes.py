@@ -16,9 +16,9 @@ from schemathesis.specs.openapi.checks import response_schema_conformance, statu
 from paceline.api.schemas import EXAMPLE_SPEC
 from paceline.api.table import ordered
 from paceline.search.plots import KINDS
-from paceline.search.summary import summarise
+from paceline.search.results.summary import summarise
+from paceline.search.storage.trials import Trial
 from paceline.search.tracking.links import save_run_ids
-from paceline.search.trials import Trial
 from tests.api import made_up
 from tests.api.served import read_events
 from tests.api.stand_in import AUTHORISED, listening, new_service

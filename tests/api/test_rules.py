@@ -4,7 +4,7 @@ import yaml
 from paceline.api.rules import SCHEMAS
 from paceline.models.data.loading import load
 from paceline.models.home import data_dir
-from paceline.search.specfile import PRESETS
+from paceline.search.spec.parsing import PRESETS
 from tests.api.stand_in import SPEC
 from tests.search import written
 

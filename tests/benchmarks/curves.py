@@ -11,13 +11,13 @@ import numpy as np
 from scipy.stats import qmc
 
 from paceline.models import registry
-from paceline.models.cohort import Cohort, Member
 from paceline.models.data.dataset import Dataset
 from paceline.models.data.loading import load
 from paceline.models.device import prepare
-from paceline.models.subsets import DeviceData
-from paceline.search.spec import Range, StudySpec
-from paceline.search.specfile import read_spec
+from paceline.models.training.cohort import Cohort, Member
+from paceline.models.training.subsets import DeviceData
+from paceline.search.spec.parsing import read_spec
+from paceline.search.spec.study_spec import Range, StudySpec
 
 # Changes to the presets. Their ranges and schedules stay; `usps` shrinks to what a CPU trains in seconds.
 SMALL = ["params.width=8", "params.dense=32", "params.batch_size=64", "params.epochs=20"]

@@ -15,13 +15,13 @@ import numpy as np
 import psutil
 import torch
 
-from paceline.models.cohort import Member, diverged
 from paceline.models.data.dataset import Dataset, Schema
 from paceline.models.device import prepare
-from paceline.models.graphs import Graph
-from paceline.models.selection import Selector
+from paceline.models.engines.graphs import Graph
 from paceline.models.sresnet import SResNetModel, SResNetParams
-from paceline.models.subsets import DeviceData
+from paceline.models.training.cohort import Member, diverged
+from paceline.models.training.selection import Selector
+from paceline.models.training.subsets import DeviceData
 from tests.benchmarks.peers import PeerNet, trainer
 
 SHAPES = {

@@ -17,8 +17,8 @@ import psutil
 import requests
 
 from paceline.models.home import home
-from paceline.search.cluster import environment
-from paceline.search.rerun import rerun
+from paceline.search.cluster.connection import environment
+from paceline.search.tools.rerun import rerun
 from tests.benchmarks import faulty_net
 from tests.processes import Run, assert_mirrored, free_port, mlflow_server, tiny_spec, until
 

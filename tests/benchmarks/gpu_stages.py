@@ -14,11 +14,9 @@ ROOT = Path(__file__).parents[2]
 # The S-ResNet's kernels come first. The tests check each engine against the plain module under torch.optim.
 PARITY = (
     "sresnet/test_engines.py",
-    "test_selection.py",
-    "test_stack.py",
+    "training",
+    "engines",
     "dbn",
-    "test_svm.py",
-    "test_heads.py",
     "custom",
 )
 TILES = {
@@ -38,7 +36,7 @@ def parity(figures, folder, tiny):
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout.splitlines()[-1]
 
-    for path in ("test_stack.py",) if tiny else PARITY:
+    for path in ("engines",) if tiny else PARITY:
         yield path, partial(tests, path)
 
 
@@ -92,8 +90,8 @@ def tiles(figures, folder, tiny):
     """The fused engine's rate on USPS, with one size at a time changed from the present ones."""
     import torch
 
-    from paceline.models import timing
-    from paceline.models.graphs import Graph
+    from paceline.models.engines.graphs import Graph
+    from paceline.models.training import timing
     from tests.benchmarks import engine
 
     def rate(slots=None):
@@ -120,7 +118,7 @@ def tiles(figures, folder, tiny):
 def papers(tables, figures, folder, tiny):
     """A table that runs out of time goes on from its checkpoints."""
     from paceline.models.home import data_dir
-    from paceline.search.reproduce import reproduce
+    from paceline.search.tools.reproduce import reproduce
 
     def table(paper, epochs, only):
         with patch.dict(os.environ, PACELINE_DATA_DIR=str(data_dir()), PACELINE_HOME=str(folder / "checkpoints")):

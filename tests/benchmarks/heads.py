@@ -7,11 +7,11 @@ import torch
 from sklearn.preprocessing import scale
 from sklearn.svm import LinearSVC
 
-from paceline.models import heads, svm
-from paceline.models.cohort import Cohort, Member
 from paceline.models.data.loading import load
 from paceline.models.sresnet import SVM_C, SResNetModel, SResNetParams
-from paceline.models.subsets import DeviceData
+from paceline.models.training import heads, svm
+from paceline.models.training.cohort import Cohort, Member
+from paceline.models.training.subsets import DeviceData
 
 
 def seconds(work):

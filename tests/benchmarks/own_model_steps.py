@@ -11,7 +11,7 @@ from paceline.models import registry
 from paceline.models.custom import engines
 from paceline.models.data.dataset import Schema
 from paceline.models.engine import Batch
-from paceline.models.graphs import Graph
+from paceline.models.engines.graphs import Graph
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from paceline.search import algorithms
+from paceline.search.sampling import algorithms
 
 
 class Maxout(nn.Module):

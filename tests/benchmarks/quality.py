@@ -17,11 +17,11 @@ import numpy as np
 import optuna
 from scipy.stats import spearmanr
 
-from paceline.search import algorithms
-from paceline.search.coordinator import Coordinator
-from paceline.search.searching import derive_seed
-from paceline.search.space import Space
-from paceline.search.spec import MAX_TRIALS, Budget, StudySpec
+from paceline.search.sampling import algorithms
+from paceline.search.spec.space import Space
+from paceline.search.spec.study_spec import MAX_TRIALS, Budget, StudySpec
+from paceline.search.stages.coordinator import Coordinator
+from paceline.search.stages.searching import derive_seed
 from tests.benchmarks import curves
 from tests.benchmarks.curves import MODEL
 from tests.benchmarks.peers import asha

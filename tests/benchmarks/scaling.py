@@ -18,7 +18,7 @@ from pathlib import Path
 from uuid import uuid4
 
 from paceline.search.studies import Studies
-from paceline.search.worker import PATIENCE, REPORT_SECONDS
+from paceline.search.worker.actor import PATIENCE, REPORT_SECONDS
 from tests.benchmarks.simulated import TimedLoop, lottery, simulated_training, usps_spec
 
 SLOTS, EPOCH_RATE, TRIAL_RATE = 32, 60, 5

@@ -20,7 +20,7 @@ from pathlib import Path
 
 import numpy as np
 
-from paceline.search.specfile import read_spec
+from paceline.search.spec.parsing import read_spec
 from paceline.search.studies import Studies
 from tests.api import made_up
 from tests.api.served import SCRIPTS, Served, chromium, sign_in

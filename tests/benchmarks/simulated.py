@@ -8,13 +8,13 @@ import torch
 from optuna.storages import InMemoryStorage
 
 from paceline.models.data.dataset import Dataset, Schema
-from paceline.search.coordinator import Coordinator
-from paceline.search.progress import Progress
-from paceline.search.space import Space
-from paceline.search.status import Status
-from paceline.search.storage import Database
+from paceline.search.driver.progress import Progress
+from paceline.search.spec.space import Space
+from paceline.search.stages.coordinator import Coordinator
+from paceline.search.storage.backends import Database
+from paceline.search.storage.status import Status
 from paceline.search.studies import Studies
-from paceline.search.training import Training
+from paceline.search.worker.training import Training
 from tests.benchmarks.curves import MODEL, with_defaults
 
 _NO_DATA = Dataset(Schema((1, 16, 16), tuple(range(10))), np.zeros((2, 1, 16, 16), np.uint8), np.zeros(2, int), 1)

@@ -20,15 +20,16 @@ from torch import nn
 from torch.nn import functional
 
 from examples import benchmark_nets
-from paceline.models.cohort import EVALUATION_ROWS
-from paceline.models.graphs import Graph
+from paceline.models.engines.graphs import Graph
 from paceline.models.home import home
 from paceline.models.params import Params
-from paceline.models.schedule import learning_rates
-from paceline.models.subsets import DeviceData, Rows
-from paceline.search import algorithms, cluster
-from paceline.search.problem import Problem
-from paceline.search.specfile import read_spec
+from paceline.models.training.cohort import EVALUATION_ROWS
+from paceline.models.training.schedule import learning_rates
+from paceline.models.training.subsets import DeviceData, Rows
+from paceline.search.checks.problem import Problem
+from paceline.search.cluster import connection
+from paceline.search.sampling import algorithms
+from paceline.search.spec.parsing import read_spec
 from tests.benchmarks.peers import PeerNet, asha, trainer
 
 WORST = 1e30  # for a diverged trial: NaN would leave it running in Optuna
@@ -147,8 +148,8 @@ def main():
     os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"
     os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = str(at_once)  # else its actors start one after another
     ray_constants.ENABLE_RAY_CLUSTER = False  # binds loopback
-    variables = cluster.private_environment(home() / "ray") | cluster.foreground_environment()
-    with cluster.environment(variables), ray.init("local", include_dashboard=False):
+    variables = connection.private_environment(home() / "ray") | connection.foreground_environment()
+    with connection.environment(variables), ray.init("local", include_dashboard=False):
         results = tune.Tuner(
             tune.with_resources(tune.with_parameters(Trial, **trainable_arguments(problem, options)), resources),
             tune_config=tune.TuneConfig(

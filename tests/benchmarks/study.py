@@ -15,7 +15,7 @@ import torch
 
 from paceline.models.data.loading import load
 from paceline.models.home import data_dir
-from paceline.search.specfile import read_spec
+from paceline.search.spec.parsing import read_spec
 
 ROOT = Path(__file__).parents[2]
 UNPRUNED = ("confirm=none", "pruner=none", "baseline={}")

@@ -13,9 +13,9 @@ import psutil
 import ray
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FakeMultiNodeProvider
 
-from paceline.search import nodes
-from paceline.search.messages import StudyFailed
-from paceline.search.spec import parse_spec
+from paceline.search.cluster import nodes
+from paceline.search.errors import StudyFailed
+from paceline.search.spec.study_spec import parse_spec
 
 STEPS = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
 

@@ -9,8 +9,8 @@ import sysconfig
 
 import pytest
 
-from paceline.search.cluster import private_environment
-from paceline.search.nodes import SILENT
+from paceline.search.cluster.connection import private_environment
+from paceline.search.cluster.nodes import SILENT
 from tests.deploy.files import ROOT
 
 pytestmark = [pytest.mark.cluster, pytest.mark.needs_program("bwrap")]

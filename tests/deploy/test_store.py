@@ -15,8 +15,8 @@ import pytest
 from pyarrow import fs
 from ray import cloudpickle
 
-from paceline.search.store import Store
-from paceline.search.worker import check_store
+from paceline.search.storage.file_store import Store
+from paceline.search.worker.actor import check_store
 
 
 def free_ports(count):

@@ -6,8 +6,8 @@ import torch
 from sklearn.metrics import confusion_matrix
 
 from paceline.models.errors import InputError
-from paceline.models.heads import export_members, score_heads
 from paceline.models.predictor import Predictor
+from paceline.models.training.heads import export_members, score_heads
 from tests.models import trained
 
 

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from paceline.models import registry
-from paceline.models.cohort import Member
 from paceline.models.data.dataset import Dataset, Schema, Split
 from paceline.models.data.loading import load
-from paceline.models.selection import Selector
-from paceline.models.subsets import DeviceData, Rows
+from paceline.models.training.cohort import Member
+from paceline.models.training.selection import Selector
+from paceline.models.training.subsets import DeviceData, Rows
 
 NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 

@@ -15,7 +15,8 @@ from unittest.mock import patch
 
 import torch
 
-from paceline.models import device, graphs, masks, stack
+from paceline.models import device, masks
+from paceline.models.engines import graphs, stack
 from tests.pretend.card import Card, Graph, Stream
 from tests.pretend.modes import Functions, Operators
 
@@ -72,7 +73,7 @@ def _interpret(card, patches, large_tiles):
     assert os.environ.get("TRITON_INTERPRET") == "1"
     from triton.runtime import driver, interpreter
 
-    from paceline.models import update_kernel
+    from paceline.models.engines import update_kernel
     from paceline.models.sresnet.kernels import activation, convolution, pooling
 
     run, builder = interpreter.InterpretedFunction.run, interpreter.interpreter_builder

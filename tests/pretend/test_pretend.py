@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 
-from paceline.models import graphs
+from paceline.models.engines import graphs
 
 pytestmark = pytest.mark.pretend
 

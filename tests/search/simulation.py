@@ -3,12 +3,12 @@
 import math
 
 from paceline.models import checksums, registry
-from paceline.search.coordinator import Coordinator
-from paceline.search.messages import Report, Request
-from paceline.search.space import Space
-from paceline.search.spec import parse_spec
+from paceline.search.results.summary import summarise
+from paceline.search.spec.space import Space
+from paceline.search.spec.study_spec import parse_spec
+from paceline.search.stages.coordinator import Coordinator
 from paceline.search.studies import Studies
-from paceline.search.summary import summarise
+from paceline.search.worker.messages import Report, Request
 
 EPOCHS = 9
 

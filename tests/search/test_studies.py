@@ -12,9 +12,9 @@ import pytest
 from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend
 
-from paceline.search.lease import Lease, LeaseLost, await_vacancy
-from paceline.search.status import LEASE, Driver, Status
-from paceline.search.storage import redact
+from paceline.search.driver.lease import Lease, LeaseLost, await_vacancy
+from paceline.search.errors import redact
+from paceline.search.storage.status import LEASE, Driver, Status
 from paceline.search.studies import Conflict, Studies, UnknownStudy
 from tests.search.simulation import Simulation, spec_of
 

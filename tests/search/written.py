@@ -4,8 +4,8 @@ import optuna
 from optuna.distributions import CategoricalDistribution, FloatDistribution
 from optuna.trial import TrialState
 
-from paceline.search.spec import parse_spec
-from paceline.search.status import Driver, Status
+from paceline.search.spec.study_spec import parse_spec
+from paceline.search.storage.status import Driver, Status
 from paceline.search.studies import Studies
 
 RANGES = {"eta": FloatDistribution(0.01, 0.5, log=True), "p_s": FloatDistribution(0, 1)}

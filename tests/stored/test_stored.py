@@ -8,11 +8,11 @@ import torch
 
 from paceline.models.data.loading import load as load_data
 from paceline.search import load
-from paceline.search.coordinator import Coordinator
-from paceline.search.problem import Problem
-from paceline.search.running import check_origin
+from paceline.search.checks.problem import Problem
+from paceline.search.driver.running import check_origin
+from paceline.search.stages.coordinator import Coordinator
 from paceline.search.studies import FORMAT, Studies
-from paceline.search.training import Training
+from paceline.search.worker.training import Training
 
 
 @pytest.fixture(params=range(1, FORMAT + 1))

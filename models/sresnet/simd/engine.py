@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from paceline.models import masks
 from paceline.models.engine import State
+from paceline.models.engines.reference import ReferenceEngine
 from paceline.models.params import Params
-from paceline.models.reference import ReferenceEngine
 from paceline.models.sresnet.simd import maps
 from paceline.models.sresnet.simd.activation import Dropout
 from paceline.models.sresnet.simd.compiling import match_torch_threads

@@ -7,14 +7,14 @@ import torch
 from safetensors.torch import load, save
 
 from paceline.models import masks, registry
-from paceline.models.cohort import Cohort, Member
 from paceline.models.custom.engines import ChannelsLastMembers, Members, Stacked, Streams
 from paceline.models.data.dataset import Dataset, Schema
 from paceline.models.device import without_tf32
 from paceline.models.engine import OPTIMIZER
-from paceline.models.schedule import learning_rates
-from paceline.models.selection import Selector
-from paceline.models.subsets import DeviceData, Rows
+from paceline.models.training.cohort import Cohort, Member
+from paceline.models.training.schedule import learning_rates
+from paceline.models.training.selection import Selector
+from paceline.models.training.subsets import DeviceData, Rows
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 IMAGES = Schema((2, 4, 6), (0, 1, 2))

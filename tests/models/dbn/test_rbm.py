@@ -5,7 +5,7 @@ import torch
 
 from paceline.models.dbn import DBNModel, DBNParams
 from paceline.models.dbn.rbm import RBM, WEIGHT_DECAY
-from paceline.models.subsets import DeviceData, Rows
+from paceline.models.training.subsets import DeviceData, Rows
 from tests.models import trained
 
 PATTERNS = torch.tensor([[1.0, 1, 1, 0, 0, 0], [0, 0, 1, 1, 1, 0], [1, 0, 0, 0, 1, 1]])

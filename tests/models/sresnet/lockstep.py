@@ -9,12 +9,12 @@ from sklearn.datasets import load_digits
 from paceline.models import masks
 from paceline.models.data.dataset import Dataset, Schema
 from paceline.models.engine import OPTIMIZER, Batch
-from paceline.models.reference import ReferenceEngine
+from paceline.models.engines.reference import ReferenceEngine
 from paceline.models.sresnet import SResNetModel, SResNetParams
 from paceline.models.sresnet.network import SResNet, initial_state
 from paceline.models.sresnet.simd.engine import SimdEngine
 from paceline.models.sresnet.streams import StreamsEngine
-from paceline.models.subsets import DeviceData
+from paceline.models.training.subsets import DeviceData
 
 MODEL = SResNetModel()
 # Errors are relative to how far a tensor moved. In float16 a few maxout winners change, each rerouting a gradient.

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from paceline.models import masks
-from paceline.models.cohort import Cohort, Member, diverged
 from paceline.models.device import without_tf32
 from paceline.models.sresnet import SResNetModel, SResNetParams
+from paceline.models.training.cohort import Cohort, Member, diverged
 from tests.models.sresnet.lockstep import (
     CASES,
     FLOAT16,

@@ -3,9 +3,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paceline.models.cohort import Cohort, Member
-from paceline.models.selection import Selector
 from paceline.models.sresnet import SResNetParams
+from paceline.models.training.cohort import Cohort, Member
+from paceline.models.training.selection import Selector
 from tests.models.sresnet.lockstep import (
     CASES,
     FLOAT32,

@@ -4,10 +4,11 @@ import math
 
 import torch
 
-from paceline.models import heads, registry
-from paceline.models.cohort import Cohort, Member
+from paceline.models import registry
 from paceline.models.predictor import Predictor
-from paceline.models.subsets import DeviceData
+from paceline.models.training import heads
+from paceline.models.training.cohort import Cohort, Member
+from paceline.models.training.subsets import DeviceData
 from paceline.search.tracking import trial_run_id
 from tests.search import written
 

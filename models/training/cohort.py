@@ -1,0 +1,176 @@
+"""K members trained in lock-step, an epoch at a time. Between epochs any slot can be emptied or refilled."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.models import masks
+from paceline.models.activity import beat
+from paceline.models.engine import Batch, Engine, State
+from paceline.models.engines.graphs import Graph
+from paceline.models.model import Model
+from paceline.models.params import Params
+from paceline.models.training import augment
+from paceline.models.training.schedule import learning_rates
+from paceline.models.training.subsets import DeviceData, Rows, Subset
+
+Metrics = dict[str, float]
+EVALUATION_ROWS = {"cpu": 256, "cuda": 512}
+
+
+@dataclass(frozen=True)
+class Member:
+    params: Params
+    seed: int  # below 2**31
+    rows: Rows = field(default_factory=Rows)
+
+
+def diverged(metrics: Metrics) -> bool:
+    return not all(math.isfinite(metrics[name]) for name in ("train_loss", "val_loss") if name in metrics)
+
+
+class Cohort:
+    """`like` gives the shape and the number of rows, which all members must share.
+
+    By default it runs on the model's fastest engine, unchecked. A `Selector` makes cohorts whose engine is checked.
+    """
+
+    def __init__(
+        self, model: Model[Any], like: Member, data: DeviceData, slots: int, engine: Engine | None = None
+    ) -> None:
+        self.model, self.data, self.slots = model, data, slots
+        self.engine = engine or model.engine(like.params, data.schema, slots, data.device)
+        self.graphed = self.engine.capturable and data.device.type == "cuda"
+        self.members: dict[int, Member] = {}
+        self.epochs: dict[int, int] = {}  # completed, by slot
+
+        subset = data.subset(like.rows)
+        batch_size = min(like.params.batch_size, len(subset.train))
+        self.steps = len(subset.train) // batch_size
+
+        def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=data.device)
+
+        # A CUDA graph reads these, so they only ever change in place.
+        self._order = zeros(self.steps, slots, batch_size, dtype=torch.int64)
+        self._rates = zeros(self.steps, slots)
+        self._taken, self._keys = zeros(2, self.steps, slots, dtype=torch.int32)
+        self._cursor = zeros(1, dtype=torch.int64)
+        self._strength, self._loss = zeros(2, slots)
+        self._shift, self._scale = zeros(2, slots, 1, *subset.inputs.shift.shape) + 1
+        self._target_shift, self._target_scale = zeros(2, slots, 1, data.schema.targets) + 1
+        self._train = zeros(slots, len(subset.train), dtype=torch.int64)
+        self._validation = zeros(slots, len(subset.validation), dtype=torch.int64)
+        self._graph, self._augmenting = Graph(), False
+
+    def subset(self, slot: int) -> Subset:
+        return self.data.subset(self.members[slot].rows)
+
+    def add(self, member: Member, state: State | None = None, epoch: int = 0) -> int:
+        """Starts a member, or continues it from its `state` after `epoch` epochs. Returns its slot."""
+        if len(self.members) == self.slots:
+            raise RuntimeError(f"all {self.slots} slots of the cohort are taken")
+        slot = next(slot for slot in range(self.slots) if slot not in self.members)
+        params, subset = member.params, self.data.subset(member.rows)
+        self.engine.load(slot, params, state or self.model.initial(params, member.seed, subset))
+        self.members[slot], self.epochs[slot] = member, epoch
+        self._strength[slot] = params.augment_strength if params.augment else 0
+        self._shift[slot], self._scale[slot] = subset.inputs.shift, subset.inputs.scale
+        if subset.targets:
+            self._target_shift[slot], self._target_scale[slot] = subset.targets.shift, subset.targets.scale
+        self._train[slot], self._validation[slot] = subset.train, subset.validation
+        return slot
+
+    def remove(self, slot: int) -> None:
+        del self.members[slot], self.epochs[slot]
+        self.engine.clear(slot)
+
+    def train_epoch(self) -> dict[int, Metrics]:
+        """Trains every member for one epoch, and returns the metrics of the weights that it ends with, by slot."""
+        if not self.members:
+            return {}
+        losses = self.train_steps(self.steps).tolist()
+        for slot in self.members:
+            self.epochs[slot] += 1
+        return self._score(losses)
+
+    def train_steps(self, count: int) -> Tensor:
+        """Takes the first steps of each member's next epoch, and returns their mean losses [K]."""
+        self.plan_epoch()
+        for _ in range(count):
+            self.take_step()
+        return self._loss / count
+
+    def take_step(self) -> None:
+        """The next step of the plan."""
+        beat()
+        if self.graphed:
+            self._graph.run(self._step)
+        else:
+            self._step()
+
+    def evaluate(self, call: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+        """The engine's `predict` or `features` on each slot's rows [K, N], in chunks."""
+        chunks = rows.split(EVALUATION_ROWS[self.data.device.type], 1)
+        return torch.cat([call(self._inputs(chunk)) for chunk in chunks], 1)
+
+    def plan_epoch(self) -> None:
+        """Lays out every step's rows, rates and keys on the host, so that each reaches the device in one copy."""
+        steps, slots, batch_size = self._order.shape
+        shuffles, rates = np.zeros((slots, steps * batch_size), np.int64), np.zeros((steps, slots), np.float32)
+        seeds, taken = np.zeros(slots, np.int32), np.zeros((steps, slots), np.int32)
+        for slot, member in self.members.items():
+            epoch = self.epochs[slot]
+            shuffle = np.random.default_rng([member.seed, epoch]).permutation(self._train.shape[1])
+            shuffles[slot], rates[:, slot] = shuffle[: steps * batch_size], learning_rates(member.params, epoch, steps)
+            seeds[slot], taken[:, slot] = member.seed, epoch * steps + np.arange(steps)
+        rows = self._train.gather(1, torch.from_numpy(shuffles).to(self.data.device))
+        self._order.copy_(rows.view(slots, steps, batch_size).transpose(0, 1))
+        self._rates.copy_(torch.from_numpy(rates))
+        self._taken.copy_(torch.from_numpy(taken))
+        self._keys.copy_(masks.derive(torch.from_numpy(seeds), torch.from_numpy(taken)))
+        self._cursor.zero_()
+        self._loss.zero_()
+        augmenting = any(member.params.augment for member in self.members.values())
+        # A graph holds a whole step's memory, so there is only one. If it warps, it also serves members that do not.
+        if augmenting > self._augmenting or not self.graphed:
+            self._graph, self._augmenting = Graph(), augmenting
+
+    def _inputs(self, rows: Tensor) -> Tensor:
+        beat()
+        x = self.data.x.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+        return x.float().sub_(self._shift).div_(self._scale)
+
+    def _step(self) -> None:
+        plans = self._order, self._rates, self._taken, self._keys
+        rows, eta, taken, key = (plan.index_select(0, self._cursor)[0] for plan in plans)
+        x, y = self._inputs(rows), self.data.y[rows]
+        if self._augmenting:
+            x = augment.warp(x, self._strength, key)
+        if self.data.schema.regression:
+            y = (y - self._target_shift) / self._target_scale
+        self._loss += self.engine.step(Batch(x, y, eta, taken, key))
+        self._cursor += 1
+
+    def _score(self, losses: list[float]) -> dict[int, Metrics]:
+        metrics = {slot: {"train_loss": losses[slot]} for slot in self.members}
+        if self._validation.shape[1] == 0:
+            return metrics
+        all_outputs = self.evaluate(self.engine.predict, self._validation).float().cpu()
+        all_targets = self.data.y[self._validation].cpu()
+        for slot in self.members:
+            outputs, targets, scaling = all_outputs[slot], all_targets[slot], self.subset(slot).targets
+            if scaling:
+                loss = self.model.loss(outputs, (targets - scaling.shift.cpu()) / scaling.scale.cpu())
+                outputs = scaling.invert(outputs)
+            else:
+                loss = self.model.loss(outputs, targets)
+            metrics[slot]["val_loss"] = loss.item()
+            if not diverged(metrics[slot]):  # a user's metric need not cope with NaN
+                metrics[slot] |= self.model.score(outputs, targets)
+        return metrics

@@ -1,0 +1,112 @@
+"""Turns a spec into what it names: the model, the space and the data. All bad input shows here, before Ray starts."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from platform import python_version
+from typing import Any
+
+from paceline.models import registry
+from paceline.models.data.dataset import Dataset, Split
+from paceline.models.data.loading import load
+from paceline.models.data.splits import fold
+from paceline.models.errors import InputError
+from paceline.search.checks import outline, preflight
+from paceline.search.checks.user_process import Died, UserProcess
+from paceline.search.spec.space import Space
+from paceline.search.spec.study_spec import SpecError, StudySpec
+from paceline.search.storage.file_store import Store
+
+# `data: {path: upload:ID}` names the one file in the store's folder datasets/ID.
+UPLOAD = "upload:"
+
+
+@dataclass(frozen=True)
+class Problem:
+    space: Space
+    dataset: Dataset
+    read_test: Callable[[], Split]
+    folder: Path
+    legacy: bool  # the study began under release 0.1.0, and keeps the rows that it began with
+    notes: list[str]
+    process: UserProcess | None  # where a user's code runs
+
+    @classmethod
+    def of(cls, spec: StudySpec, folder: Path, legacy: bool = False, process: UserProcess | None = None) -> Problem:
+        """A relative path is looked for in `folder`, then in the working directory.
+
+        Given a `process`, none of a user's code runs in this one.
+        """
+        code = spec.model.rpartition(":")[0]
+        top = code.partition(".")[0]  # of package.module
+        beside = folder if any((folder / name).exists() for name in (code, top, f"{top}.py")) else None
+        process = None if spec.model in registry.BUILT_IN else process
+        space = Space(spec, outline.find(spec, beside, process) if process else registry.find(spec.model, beside))
+        if not legacy:
+            space.check_baseline()
+        dataset, read_test = _load(spec, folder, legacy)
+        notes = preflight.check(space, dataset.schema, process.call if process else preflight.here, legacy)
+        if spec.folds > 1 and len(fold(dataset.y, spec.folds, 0, dataset.groups)[1]) < 2:
+            different = len(dataset.y if dataset.groups is None else set(dataset.groups.tolist()))
+            raise SpecError(("folds", f"{different} different rows are too few for {spec.folds} folds"))
+        return cls(
+            space,
+            dataset,
+            read_test,
+            folder,
+            legacy,
+            [*(dataset.reading.notes if dataset.reading else ()), *notes],
+            process,
+        )
+
+    def call[T](self, function: Callable[..., T], *arguments: Any) -> T:
+        """For a function that runs the model's code."""
+        try:
+            return self.process.call(function, *arguments) if self.process else function(*arguments)
+        except Died as error:
+            raise InputError(f"model: {self.space.model.name} fails on the test split: {error}") from None
+
+    def origin(self) -> dict[str, Any]:
+        reading = self.dataset.reading
+        return {
+            "data": self.dataset.fingerprint,
+            "code": self.space.model.fingerprint,
+            "task": self.dataset.schema.task,
+            "reading": reading and {name: value for name, value in asdict(reading).items() if name != "notes"},
+            "notes": self.notes,
+            "folder": str(self.folder),
+            "versions": {"python": python_version()} | _versions(),
+        }
+
+
+def _load(spec: StudySpec, folder: Path, legacy: bool) -> tuple[Dataset, Callable[[], Split]]:
+    data = spec.data
+    if isinstance(data, str):
+        return load(data)
+    if not data.path.startswith(UPLOAD):
+        path = Path(data.path).expanduser()
+        return load(data.model_copy(update={"path": str(folder / path if (folder / path).exists() else path)}), legacy)
+    upload, copy = data.path.removeprefix(UPLOAD), tempfile.TemporaryDirectory()
+    if upload.isalnum():
+        (Store.configured() / "datasets" / upload).download(Path(copy.name))
+    if not (file := next(Path(copy.name).iterdir(), None)):
+        raise InputError(f"data.path: no data set was uploaded as {upload}")
+    dataset, read_test = load(data.model_copy(update={"path": str(file)}), legacy)
+
+    def read_test_from_copy() -> Split:
+        with copy:
+            return read_test()
+
+    return dataset, read_test_from_copy
+
+
+def _versions() -> dict[str, str]:
+    found = {}
+    for package in ("paceline", "torch", "triton", "numba", "ray", "optuna", "mlflow", "numpy", "scikit-learn"):
+        try:
+            found[package] = version(package)
+        except PackageNotFoundError:
+            continue
+    return found

@@ -1,0 +1,1 @@
+"""Ray: connecting to it, placing workers on its nodes, and replacing those that die or freeze."""

@@ -1,0 +1,86 @@
+"""One driver at a time. The lease fences out an older driver, and its heartbeat tells readers that this one lives."""
+
+import threading
+import time
+from typing import Any
+from uuid import uuid4
+
+from paceline.models.errors import InputError
+from paceline.search.errors import redact
+from paceline.search.storage.status import HEARTBEAT, LEASE, Driver, Status, StudyState
+from paceline.search.studies import Conflict, Study
+
+SLOWEST_BEAT = 5.0  # seconds; a long study writes its status less often, to keep the journal short
+
+
+class LeaseLost(Conflict):
+    pass
+
+
+def await_vacancy(study: Study) -> None:
+    """Raises if another driver shows a sign of life. One that died elsewhere takes a whole lease to tell."""
+    first = study.status()
+    while (status := study.status()).driver:
+        if status.beat != first.beat:
+            where = f"process {status.driver.pid} on {status.driver.machine.split()[0]}"
+            raise Conflict(f"study {study.name} is already running, as {where}")
+        time.sleep(0.2)
+
+
+class Lease:
+    def __init__(self, study: Study, stop: threading.Event) -> None:
+        self._study, self._stop, self._token = study, stop, uuid4().hex
+        before = study.status()
+        kept = before.model_dump(include={"elapsed", "searched", "epochs", "engine", "notes", "progress"})
+        self.status = Status(**kept, reason="starting", driver=Driver.this_process(self._token))
+        # The last to write wins: of two drivers that start at once, the other finds out before it writes a trial.
+        study.set("lease", self._token)
+        study.set_status(self.status)
+        self._since = self._written = time.time()
+        self._verified = 0.0
+        self._error: Exception | None = None
+        self._ending = threading.Event()
+        self._thread = threading.Thread(target=self._beat, daemon=True, name="heartbeat")
+        self._thread.start()
+
+    def update(self, **changes: Any) -> None:
+        self.status = self.status.model_copy(update=changes)
+
+    def check(self) -> None:
+        """Call before writing. A driver that was frozen for long may have been replaced meanwhile."""
+        if self._error:
+            raise self._error
+        if time.time() - self._verified > LEASE / 4:
+            self._verify()
+
+    def end(self, state: StudyState, reason: str | None = None) -> None:
+        self._ending.set()
+        self._thread.join()
+        self._verify()
+        self._study.set_status(self.status.ended(state, reason and redact(reason)))
+        self._study.sync()
+
+    def abandon(self) -> None:
+        self._ending.set()
+
+    def _verify(self) -> None:
+        attrs = self._study.attrs()
+        if attrs["lease"] != self._token:
+            raise LeaseLost(f"study {self._study.name} is already running: another driver took it over")
+        self._verified = time.time()
+        if attrs.get("stop") == self._token:
+            self._stop.set()
+
+    def _beat(self) -> None:
+        while not self._ending.wait(HEARTBEAT / 2):
+            try:
+                self._verify()
+                now = time.time()
+                if now - self._written >= min(max((now - self._since) / 120, HEARTBEAT), SLOWEST_BEAT):
+                    self._study.set_status(self.status)
+                    self._written = now
+            except InputError as error:  # taken over, or deleted
+                self._error = error
+                return
+            except Exception:  # the storage may be restarting; if it stays away, `check` meets the same error
+                continue

@@ -1,0 +1,127 @@
+"""`run`: the one path that every study takes, from the command line, from Python and from the service."""
+
+import signal
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from optuna.pruners import BasePruner
+from optuna.samplers import BaseSampler
+
+from paceline.models.home import restore_home
+from paceline.search.checks.problem import Problem
+from paceline.search.checks.user_process import UserProcess
+from paceline.search.cluster.connection import check_address
+from paceline.search.driver.lease import await_vacancy
+from paceline.search.driver.main_loop import Driver
+from paceline.search.results.result import Result
+from paceline.search.results.summary import summarise
+from paceline.search.spec.parsing import read_spec
+from paceline.search.spec.study_spec import StudySpec, parse_spec
+from paceline.search.storage.trials import ranked
+from paceline.search.studies import Conflict, Studies, Study, UnknownStudy, extends
+
+WARM_START_TRIALS = 8
+
+
+def run(
+    spec: StudySpec | Mapping[str, Any] | str | Path,
+    *,
+    sampler: BaseSampler | None = None,
+    pruner: BasePruner | None = None,
+    folder: Path | None = None,
+    stop: threading.Event | None = None,
+) -> Result:
+    """Runs, resumes or extends a study, given as a spec, a preset's name or a file.
+
+    `sampler` and `pruner` replace the spec's. Relative paths are looked for in `folder`. Setting `stop` ends the study
+    early; without one, SIGINT and SIGTERM do, and then take their usual effect.
+
+    Bad input raises `InputError` before Ray starts. A study that fails later is returned with its state and reason.
+    """
+    restore_home()
+    if isinstance(spec, str | Path):
+        spec, own_folder = read_spec(spec)
+        folder = folder or own_folder
+    spec = parse_spec(spec)
+    with closing(UserProcess(stop)) as process:
+        problem, studies = check(spec, folder or Path.cwd(), process), Studies()
+        with suppress(UnknownStudy):
+            await_vacancy(studies.get(spec.name))
+        study = studies.admit(spec)
+        if not _has_trained(study):
+            study.set("origin", problem.origin())
+        if spec.warm_start and "warm_start" not in study.attrs():
+            study.set("warm_start", _best_settings(studies.get(spec.warm_start), problem))
+        with _stopping(stop) as event:
+            state, reason = Driver(study, problem, event).drive(sampler, pruner)
+    return Result(summarise(study) | {"state": state, "reason": reason}, study)
+
+
+def check(spec: StudySpec, folder: Path, process: UserProcess | None = None) -> Problem:
+    """Raises `InputError` unless the spec suits its model, its data and any stored study of its name."""
+    check_address()
+    try:
+        stored = Studies().get(spec.name)
+    except UnknownStudy:
+        return Problem.of(spec, folder, process=process)
+    extends(stored.spec, spec)  # refuses a changed spec before the data is read
+    legacy = "reading" not in stored.attrs().get("origin", {"reading": None}) and _has_trained(stored)
+    problem = Problem.of(spec, folder, legacy, process)
+    check_origin(stored, problem.origin())
+    return problem
+
+
+def check_origin(study: Study, origin: Mapping[str, Any]) -> None:
+    """Scores from other data or other code cannot be compared with the stored ones."""
+    stored = study.attrs().get("origin")
+    for part, what in (("data", "data"), ("code", "model's source")):
+        if stored and stored[part] != origin[part] and _has_trained(study):
+            raise Conflict(
+                f"study {study.name} began with other {what} (fingerprint {stored[part]:.12}, now "
+                f"{origin[part]:.12}). Restore it, or use a new name"
+            )
+
+
+def _has_trained(study: Study) -> bool:
+    return any(trial.state != "failed" for trial in study.trials() if trial.finished or trial.rungs) or any(
+        (study.store / "checkpoints").names()
+    )
+
+
+def _best_settings(earlier: Study, problem: Problem) -> list[dict[str, Any]]:
+    """The earlier study's best settings that lie in this study's space."""
+    spec = earlier.spec
+    fitting = (problem.space.restrict(spec.values(trial.params)) for trial in ranked(earlier.trials(), spec))
+    distinct = {tuple(values.items()): values for values in fitting if values}
+    return list(distinct.values())[:WARM_START_TRIALS]
+
+
+@contextmanager
+def _stopping(stop: threading.Event | None) -> Iterator[threading.Event]:
+    if stop is not None or threading.current_thread() is not threading.main_thread():
+        yield stop or threading.Event()
+        return
+    with catch_signals() as (event, received):
+        yield event
+    if received:
+        signal.raise_signal(received[0])
+
+
+@contextmanager
+def catch_signals() -> Iterator[tuple[threading.Event, list[int]]]:
+    """SIGINT and SIGTERM set the event, and are listed."""
+    event, received = threading.Event(), []
+
+    def note(number: int, frame: object) -> None:
+        received.append(number)
+        event.set()
+
+    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield event, received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,1 @@
+"""Summaries of stored studies. Reading one imports neither torch nor Ray."""

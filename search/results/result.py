@@ -1,0 +1,72 @@
+"""What `run` returns."""
+
+import tempfile
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import optuna
+
+from paceline.models.errors import InputError
+from paceline.search.results.summary import summarise
+from paceline.search.storage.mlflow_paths import follow_home
+from paceline.search.studies import Studies, Study
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from paceline.models.predictor import Predictor
+
+
+@dataclass(frozen=True)
+class Result:
+    summary: dict[str, Any]  # what `paceline show --json` prints
+    _stored: Study = field(repr=False)
+
+    @property
+    def state(self) -> str:
+        return self.summary["state"]
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        return self.summary["best"]
+
+    @cached_property
+    def study(self) -> optuna.Study:
+        return self._stored.optuna()
+
+    @cached_property
+    def trials(self) -> pd.DataFrame:
+        """A row for each trial: its state, value, epochs, seed, searched parameters and last metrics."""
+        import pandas as pd
+
+        names = ("number", "state", "value", "epochs", "seed", "origin", "reason")
+        rows = [
+            trial.params | trial.metrics | {name: getattr(trial, name) for name in names}
+            for trial in self._stored.trials()
+        ]
+        frame = pd.DataFrame(rows, columns=None if rows else list(names))
+        return frame[[*names, *frame.columns.difference(list(names), sort=False)]]
+
+    @cached_property
+    def model(self) -> Predictor:
+        """The winner. Its `predict` takes rows in the data's own units."""
+        store = self._stored.model_store
+        if store is None:
+            why = "has `confirm: none`" if self._stored.spec.confirm is None else f"is {self.state}"
+            raise InputError(f"study {self._stored.name} has no model, because it {why}")
+        from paceline.models.predictor import Predictor
+
+        if not store.names():
+            raise InputError(f"the model's files are not in {store.root}; is PACELINE_STORE set as it was for the run?")
+        with tempfile.TemporaryDirectory(prefix="paceline-") as folder:
+            store.download(Path(folder))
+            return Predictor.load(Path(folder))
+
+
+def load(name: str) -> Result:
+    """A stored study, as it stands."""
+    follow_home()
+    study = Studies().get(name)
+    return Result(summarise(study), study)

@@ -1,0 +1,199 @@
+"""The coordinator's copy of the Optuna study, and the only code that writes trials to the storage.
+
+Optuna's samplers and pruners work on a study in memory. `save` then writes what they changed in as few operations as
+it can, a new trial in one: against a database, a plain `study.ask()` costs a round trip per parameter.
+"""
+
+import copy
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import optuna
+from optuna.pruners import BasePruner
+from optuna.samplers import BaseSampler
+from optuna.storages import InMemoryStorage
+from optuna.trial import FrozenTrial, TrialState
+
+from paceline.search.sampling.history import History
+from paceline.search.spec.space import Space
+from paceline.search.storage.writing import Change, Entries, entries, write
+from paceline.search.studies import Study
+
+RIVALS = 256  # a trial is pruned against this many of the latest that reached its rung
+
+
+class _Memory(InMemoryStorage):
+    view: Callable[[], list[FrozenTrial]] | None = None  # stands in for all trials while it is set
+
+    def get_all_trials(
+        self, study_id: int, deepcopy: bool = True, states: Container[TrialState] | None = None
+    ) -> list[FrozenTrial]:
+        if self.view is None or states == (TrialState.WAITING,):
+            return super().get_all_trials(study_id, deepcopy, states)
+        trials = [trial for trial in self.view() if states is None or trial.state in states]
+        return copy.deepcopy(trials) if deepcopy else trials
+
+    @property
+    def trials(self) -> list[FrozenTrial]:
+        return self._studies[0].trials
+
+
+class _WorkingStudy(optuna.Study):
+    exhausted = False
+
+    def stop(self) -> None:
+        """A sampler calls this when it has no points left."""
+        self.exhausted = True
+
+
+@dataclass
+class _Saved:
+    """What the storage holds of an unfinished trial."""
+
+    trial_id: int
+    state: TrialState
+    entries: Entries
+
+
+class Ledger:
+    def __init__(self, study: Study, space: Space, sampler: BaseSampler, pruner: BasePruner) -> None:
+        self._study, self._space, self._memory = study, space, _Memory()
+        storage, spec = study.storage, space.spec
+        self._memory.create_new_study(storage.get_study_directions(study.study_id), study.name)
+        self._working = _WorkingStudy(study.name, self._memory, sampler, pruner)
+        self._history = History(sampler, [spec.sign(name) for name in spec.objective])
+        self._sampler_state = dict(storage.get_study_system_attrs(study.study_id))
+        for key, value in self._sampler_state.items():
+            self._memory.set_study_system_attr(0, key, value)
+
+        self._saved: dict[int, _Saved] = {}
+        self._touched: dict[int, TrialState | None] = {}  # by number, with the state to store if it is unfinished
+        self._outcomes: dict[int, dict] = {}  # until they are saved: curves need not stay in memory
+        self._rivals: dict[int, OrderedDict[int, None]] = defaultdict(OrderedDict)  # numbers, by epoch
+        self.open: dict[int, optuna.Trial] = {}  # started and not ended, by number
+        self.started = 0
+        self._unsynced = False
+        for stored in storage.get_all_trials(study.study_id, deepcopy=False):
+            self._restore(stored)
+
+    @property
+    def exhausted(self) -> bool:
+        return self._working.exhausted
+
+    def _restore(self, stored: FrozenTrial) -> None:
+        trial = copy.copy(stored)
+        trial.user_attrs = {key: value for key, value in stored.user_attrs.items() if key != "outcome"}
+        interrupted = not stored.state.is_finished() and "seed" in stored.user_attrs
+        if interrupted:
+            trial.state = TrialState.RUNNING
+        number = self._memory.create_new_trial(0, trial)
+        self._compete(number, trial.intermediate_values)
+        self.started += trial.state != TrialState.WAITING  # one enqueued through Optuna itself has yet to start
+        if stored.state.is_finished():
+            self._history.add(self._memory.get_trial(number), stored.user_attrs.get("outcome", {}).get("diverged"))
+            return
+        self._saved[number] = _Saved(stored._trial_id, stored.state, entries(trial))
+        if interrupted:
+            self.open[number] = optuna.Trial(self._working, number)
+            self.mark(number, TrialState.WAITING)
+
+    def start(self, fixed: dict[str, Any] | None, attrs: Callable[[int], dict[str, Any]]) -> optuna.Trial:
+        """A new trial with its parameters drawn, but for those in `fixed`. `attrs` takes its number."""
+        if fixed is not None:
+            self._working.enqueue_trial(fixed)
+        with self._showing(self._past):
+            trial = self._working.ask()
+            self.open[trial.number] = trial
+            self._space.draw(trial._suggest)
+        for key, value in attrs(trial.number).items():
+            trial.set_user_attr(key, value)
+        self.started += 1
+        self.mark(trial.number, TrialState.RUNNING)
+        return trial
+
+    def mark(self, number: int, state: TrialState) -> None:
+        """Whether an open trial is running, or waiting for a worker."""
+        self._touched[number] = state
+
+    def prunes(self, number: int, epoch: int, value: float) -> bool:
+        """Records a trial's value at a rung. A rung that it passed before a restart is not judged again."""
+        if epoch in self._memory.get_trial(number).intermediate_values:
+            return False
+        self._touched.setdefault(number, None)
+        self.open[number].report(value, epoch)
+        self._compete(number, [epoch])
+        trials = self._memory.trials
+        with self._showing(lambda: [trials[rival] for rival in sorted(self._rivals[epoch])]):
+            return self.open[number].should_prune()
+
+    def finish(
+        self, number: int, state: TrialState, values: list[float] | None, excess: dict[str, float], outcome: dict
+    ) -> None:
+        trial = self.open[number]
+        for name, value in excess.items():
+            if name not in self._memory.get_trial(number).constraints:
+                trial.set_constraint(name, value)
+        with self._showing(self._past):
+            self._working.tell(trial, values, state)
+        del self.open[number]
+        self._outcomes[number] = outcome
+        if state == TrialState.COMPLETE:  # the median pruner looks at no others
+            self._compete(number, self._memory.get_trial(number).intermediate_values)
+        self._history.add(self._memory.get_trial(number), outcome.get("diverged", False))
+        self._touched[number] = None
+
+    def save(self) -> None:
+        storage, study_id = self._study.storage, self._study.study_id
+        for key, value in self._memory.get_study_system_attrs(0).items():
+            if self._sampler_state.get(key) != value:
+                storage.set_study_system_attr(study_id, key, value)
+                self._sampler_state[key] = value
+        self._unsynced |= bool(self._touched)
+        for change, trial_id in write(storage, study_id, list(map(self._change, sorted(self._touched)))):
+            trial = change.trial
+            del self._touched[trial.number]
+            self._saved[trial.number] = _Saved(trial_id, trial.state, entries(trial))
+            if trial.state.is_finished():
+                del self._saved[trial.number], self._outcomes[trial.number]
+
+    def sync(self) -> None:
+        if self._unsynced:
+            self._study.sync()
+            self._unsynced = False
+
+    def _change(self, number: int) -> Change:
+        trial, saved = copy.copy(self._memory.get_trial(number)), self._saved.get(number)
+        if trial.state.is_finished():
+            trial.user_attrs = trial.user_attrs | {"outcome": self._outcomes[number]}
+        else:
+            state = self._touched[number]
+            trial.state = self._saved[number].state if state is None else state
+        if saved is None:
+            return Change(trial, None, entries(trial), moved=True)
+        lacking = {name: value for name, value in entries(trial).items() if name not in saved.entries}
+        return Change(trial, saved.trial_id, lacking, moved=trial.state != saved.state)
+
+    def _compete(self, number: int, epochs: Iterable[int]) -> None:
+        """Rivals are kept by rung: with hundreds of trials at once, none of the newest has reached a late one."""
+        for epoch in epochs:
+            rivals = self._rivals[epoch]
+            rivals[number] = None
+            rivals.move_to_end(number)
+            if len(rivals) > RIVALS:
+                rivals.popitem(last=False)
+
+    def _past(self) -> list[FrozenTrial]:
+        trials = self._memory.trials
+        newest = [trial for trial in trials[-1:] if not trial.state.is_finished()]
+        return self._history.shown([*(trials[number] for number in self.open), *newest])
+
+    @contextmanager
+    def _showing(self, view: Callable[[], list[FrozenTrial]]) -> Iterator[None]:
+        self._memory.view = view
+        try:
+            yield
+        finally:
+            self._memory.view = None

@@ -1,0 +1,187 @@
+"""A spec's parameters, checked against its model, as Optuna distributions."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from graphlib import CycleError, TopologicalSorter
+from typing import Any, get_args
+
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from pydantic import ValidationError
+
+from paceline.models.errors import InputError, nearest
+from paceline.models.model import Model
+from paceline.models.params import Params
+from paceline.search.spec.study_spec import Choice, Range, SpecError, StudySpec, problems
+
+
+class Space:
+    """Raises `SpecError` for whatever in the spec does not suit the model."""
+
+    def __init__(self, spec: StudySpec, model: Model[Any]) -> None:
+        self.spec, self.model = spec, model
+        fields = model.params.model_fields
+        for name in spec.params:
+            if name not in fields:
+                raise SpecError((f"params.{name}", f"unknown key; {nearest(name, fields)}"))
+        self._defaults = {name: field.default for name, field in fields.items()} | spec.values({})
+        domains = {
+            name: Choice(choices=domain) if isinstance(domain, list) else domain
+            for name, domain in spec.params.items()
+            if isinstance(domain, list | Range | Choice)
+        }
+        self._when = {name: domain.when or model.params.applies_when.get(name, {}) for name, domain in domains.items()}
+        try:
+            order = [name for name in TopologicalSorter(self._when).static_order() if name in domains]
+        except CycleError as error:
+            raise SpecError((f"params.{error.args[1][0]}.when", "conditions go round in a circle")) from None
+        self.distributions = {name: self._distribution(name, domains[name]) for name in order}
+        self._check_conditions()
+        self.corners = list(self._find_corners())
+        self.epochs = max(params.epochs for params in self.corners)
+        self.usual_epochs = (min(params.epochs for params in self.corners) + self.epochs) / 2
+        self._check_metrics()
+        self._check_enqueued()
+        self.grid_size = self._count(list(self.distributions), {}) if spec.sampler == "grid" else None
+
+    def params(self, searched: Mapping[str, Any]) -> Params:
+        try:
+            return self.model.params(**self.spec.values(searched))
+        except ValidationError as error:
+            raise SpecError(*problems(error, self.model.params, "params")) from None
+
+    def draw(self, suggest: Callable[[str, BaseDistribution], Any]) -> dict[str, Any]:
+        """A value for each searched parameter that applies."""
+        drawn: dict[str, Any] = {}
+        for name, distribution in self.distributions.items():
+            if self._applies(name, drawn):
+                drawn[name] = suggest(name, distribution)
+        return drawn
+
+    def restrict(self, values: Mapping[str, Any]) -> dict[str, Any] | None:
+        """The searched parameters among these values, or None if one of them lies outside its range."""
+        searched = {name: value for name, value in values.items() if name in self.distributions}
+        return searched if all(_contains(self.distributions[name], searched[name]) for name in searched) else None
+
+    def variations(self, name: str) -> Iterator[list[dict[str, Any]]]:
+        """Settings that differ in this parameter alone: with the others at their lower ends, then at their upper."""
+        for end in (0, -1):
+            others = {other: _edges(distribution)[end] for other, distribution in self.distributions.items()}
+            yield [
+                dict(self.params(others | self._when[name] | {name: value}))
+                for value in _edges(self.distributions[name])
+            ]
+
+    def check_baseline(self) -> None:
+        """Of a new study. One that has begun goes on without a baseline that does not fit."""
+        for name, value in self.spec.baseline.items():
+            if name in self.distributions and not _contains(self.distributions[name], value):
+                cause = f"{value!r} lies outside params.{name}; widen that, change the baseline, or set it to {{}}"
+                raise SpecError((f"baseline.{name}", cause))
+            if name not in self.spec.params and value != self._defaults[name]:
+                raise SpecError((f"baseline.{name}", f"would be ignored, since params.{name} is not searched"))
+
+    def _applies(self, name: str, drawn: Mapping[str, Any]) -> bool:
+        return all(drawn.get(other, self._defaults[other]) == value for other, value in self._when[name].items())
+
+    def _distribution(self, name: str, domain: Range | Choice) -> BaseDistribution:
+        if isinstance(domain, Choice):
+            return CategoricalDistribution(list(dict.fromkeys(domain.choices)))
+        annotation = self.model.params.model_fields[name].annotation
+        types = {annotation, *get_args(annotation)}
+        numbers = [domain.low, domain.high, domain.step or 1]
+        whole = all(float(number).is_integer() for number in numbers)
+        if float in types or (int not in types and not whole):
+            return FloatDistribution(domain.low, domain.high, log=domain.log, step=domain.step)
+        if not whole:
+            raise SpecError((f"params.{name}", "takes whole numbers, so low, high and step must be whole"))
+        low, high, step = map(int, numbers)
+        return IntDistribution(low, high - (high - low) % step, log=domain.log, step=step)
+
+    def _check_conditions(self) -> None:
+        for name, conditions in self._when.items():
+            for other, value in conditions.items():
+                if other not in self._defaults:
+                    raise SpecError((f"params.{name}.when.{other}", f"unknown key; {nearest(other, self._defaults)}"))
+                searched = self.distributions.get(other)
+                if not (_contains(searched, value) if searched else self._defaults[other] == value):
+                    cause = (
+                        f"is searched only while {other} is {value}, which it never is; fix {name} or change {other}"
+                    )
+                    raise SpecError((f"params.{name}", cause))
+
+    def _find_corners(self) -> Iterator[Params]:
+        """Every choice, both ends of each range and the step above the lower end, then all upper ends at once."""
+        edges = {name: _edges(distribution) for name, distribution in self.distributions.items()}
+        lowest = {name: values[0] for name, values in edges.items()}
+        yield self.params(lowest)
+        for name, values in edges.items():
+            yield from (self.params(lowest | {name: value}) for value in values[1:])
+        try:
+            yield self.params({name: values[-1] for name, values in edges.items()})
+        except InputError:
+            return  # each is valid alone; a trial that meets such a combination fails with the cause
+
+    def _check_metrics(self) -> None:
+        spec = self.spec
+        for field, names, known in (
+            ("objective", spec.objective, self.model.metrics),
+            ("constraints", spec.constraints, self.model.metrics),
+            ("maximize", spec.maximize, spec.objective),
+        ):
+            for name in names:
+                if name not in known:
+                    raise SpecError((field, f"unknown metric {name!r}; {nearest(name, known)}"))
+        if len(spec.objective) > 1 and spec.sampler == "cmaes":
+            raise SpecError(("sampler", "cmaes takes one objective; use tpe, gp or nsga2"))
+        if spec.grace and spec.grace >= self.epochs:
+            raise SpecError(("grace", f"must be below the {self.epochs} epochs; to prune nothing, use pruner: none"))
+
+    def _check_enqueued(self) -> None:
+        for name in self.spec.baseline:
+            if name not in self._defaults:
+                raise SpecError((f"baseline.{name}", f"unknown key; {nearest(name, self._defaults)}"))
+        for index, values in enumerate(self.spec.enqueue):
+            for name, value in values.items():
+                if name not in self.distributions:
+                    raise SpecError(
+                        (f"enqueue.{index}.{name}", f"is not searched; {nearest(name, self.distributions)}")
+                    )
+                if not _contains(self.distributions[name], value):
+                    raise SpecError((f"enqueue.{index}.{name}", f"{value!r} lies outside params.{name}"))
+
+    def _count(self, names: list[str], drawn: dict[str, Any]) -> int:
+        """Points of the grid over these parameters."""
+        if not names:
+            return 1
+        name, rest, distribution = names[0], names[1:], self.distributions[names[0]]
+        if not self._applies(name, drawn):
+            return self._count(rest, drawn)
+        if isinstance(distribution, CategoricalDistribution):
+            size = len(distribution.choices)
+        elif distribution.single():
+            size = 1
+        elif isinstance(distribution, IntDistribution | FloatDistribution) and distribution.step:
+            size = round((distribution.high - distribution.low) / distribution.step) + 1
+        else:
+            raise SpecError((f"params.{name}", "a grid needs a list, or a range with a step"))
+        awaited = {self._when[other][name] for other in rest if name in self._when[other]}
+        branches = sum(self._count(rest, drawn | {name: value}) for value in awaited)
+        others = size - len(awaited)
+        return branches + (others and others * self._count(rest, drawn | {name: math.nan}))
+
+
+def _edges(distribution: BaseDistribution) -> list[Any]:
+    if isinstance(distribution, CategoricalDistribution):
+        return list(distribution.choices)
+    assert isinstance(distribution, IntDistribution | FloatDistribution)
+    second = min(distribution.low + (distribution.step or 0), distribution.high)
+    return list(dict.fromkeys([distribution.low, second, distribution.high]))
+
+
+def _contains(distribution: BaseDistribution, value: Any) -> bool:
+    if isinstance(value, str) and not isinstance(distribution, CategoricalDistribution):
+        return False
+    try:
+        return distribution._contains(distribution.to_internal_repr(value))
+    except ValueError, TypeError:
+        return False

@@ -1,0 +1,112 @@
+"""Hands a study's work to workers and takes their reports. It knows nothing of Ray or of the clock."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from optuna.pruners import BasePruner
+from optuna.samplers import BaseSampler
+
+from paceline.search.errors import StudyFailed
+from paceline.search.spec.space import Space
+from paceline.search.stages import confirmation
+from paceline.search.stages.blame import Blame
+from paceline.search.stages.confirmation import Members
+from paceline.search.stages.searching import Search
+from paceline.search.storage.trials import Trial
+from paceline.search.studies import Study
+from paceline.search.worker.messages import Lost, Reply, Report, Request
+
+
+class Coordinator:
+    def __init__(
+        self, study: Study, space: Space, sampler: BaseSampler | None = None, pruner: BasePruner | None = None
+    ) -> None:
+        self._study, self.space = study, space
+        self.search = Search(study, space, sampler, pruner)
+        self.stage: Search | Members = self.search
+        self._leaders: list[Trial] = []
+        self.choice: tuple[Trial, dict[str, Any]] | None = None  # the winner, once confirmed
+        self.done = False  # nothing is left to train
+
+        self.held: dict[str, set[str]] = {}  # keys, by worker
+        self.expected_workers = 1
+        self._blame = Blame()
+        self.epochs = 0
+        self.engines: set[str] = set()
+        self.notes: set[str] = set()
+
+    def exchange(self, request: Request) -> Reply:
+        """The reply holds only once `save` has been called."""
+        if request.fatal:
+            raise StudyFailed(request.fatal)
+        self.epochs += request.epochs
+        self.engines |= request.engines
+        self.notes |= request.notes
+        held = self.held.setdefault(request.worker, set())
+        reply = Reply(forget=[key for key in request.holding if key not in held])
+        for report in request.reports:
+            if report.key in held and self._take(report, held):
+                reply.stop.append(report.key)
+        for key in sorted(held - set(request.holding)):
+            held.remove(key)
+            self.stage.release(key)
+        self.advance()
+        # When little is left, no worker takes more than its share, so that none idles while another has a full cohort.
+        work = self.stage.backlog + sum(map(len, self.held.values()))
+        wanted = min(request.capacity, math.ceil(work / max(len(self.held), self.expected_workers)))
+        while len(held) < wanted and self.stage.backlog:
+            assignment = self.stage.next()
+            reply.assignments.append(
+                replace(assignment, apart=True) if assignment.key in self._blame.apart else assignment
+            )
+            held.add(assignment.key)
+        return reply
+
+    def lose(self, worker: str, lost: Lost) -> None:
+        """A worker died. What it held goes on elsewhere."""
+        held = self.held.get(worker, set())
+        for report in self._blame.failures(held, lost):
+            self._take(report, held)
+        self.release(worker)
+
+    def release(self, worker: str) -> None:
+        for key in sorted(self.held.pop(worker, ())):
+            self.stage.release(key)
+
+    def save(self) -> None:
+        self.search.ledger.save()
+
+    def advance(self) -> None:
+        """Moves on past every stage that is done."""
+        while self.stage.done and not self.done:
+            study, space = self._study, self.space
+            if isinstance(self.stage, Search):
+                self.save()
+                self._leaders = confirmation.leaders(study, space)
+                self.done = space.spec.confirm is None
+                if not self.done:
+                    self.stage = confirmation.confirm(study, space, self._leaders)
+            elif self.stage.phase == "confirm":
+                winner, verdict = self.choice = confirmation.choose(space, self._leaders, self.stage.results)
+                self.stage = confirmation.refit(study, space, winner, verdict["head"])
+            else:
+                self.done = True
+
+    def epochs_left(self, rate: float) -> float:
+        confirm = self.space.spec.confirm
+        later = (
+            confirm.seeds * {"search": confirm.top + 1, "confirm": 1, "refit": 0}[self.stage.phase] if confirm else 0
+        )
+        return self.stage.epochs_left(rate) + later * self.space.epochs
+
+    def _take(self, report: Report, held: set[str]) -> bool:
+        key = report.key
+        self._blame.progress(key, report.start + len(report.curve))
+        held.remove(key)  # first: a report that fails the study has still ended its trial
+        ended = self.stage.report(report)
+        if ended:
+            self._blame.forget(key)
+        else:
+            held.add(key)
+        return ended

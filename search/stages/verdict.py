@@ -1,0 +1,45 @@
+"""The last step of a study: the winner meets the test split, once, and is exported."""
+
+from pathlib import Path
+from typing import Any
+
+from paceline.models import checksums
+from paceline.models.data.dataset import Schema, Split
+from paceline.models.model import Model
+from paceline.search.checks.problem import Problem
+from paceline.search.errors import StudyFailed
+from paceline.search.storage.scratch import scratch_folder
+from paceline.search.storage.trials import Trial, finite
+from paceline.search.studies import Study
+from paceline.search.trees import map_leaves
+
+
+def test_and_export(study: Study, problem: Problem, winner: Trial, head: str, keys: list[str]) -> dict[str, Any]:
+    """Returns the test figures. They come from the exported model itself, on a CPU, as users will run it."""
+    store, space = study.store, problem.space
+    contents = [(store / "refits").get(key) for key in keys]
+    if not keys:
+        raise StudyFailed(f"the winner, trial {winner.number}, diverged in every refit; lower the range of eta")
+    if not all(map(checksums.intact, contents)):
+        raise StudyFailed(f"the refitted weights in {store.root} are damaged or missing. Run the study again to go on")
+    with scratch_folder() as folder:
+        values = space.spec.values(winner.params)
+        problem.call(_export, space.model, values, problem.dataset.schema, head, contents, folder)
+        (store / f"model-{winner.number}").upload(folder)
+        study.set("test_reads", study.attrs().get("test_reads", 0) + 1)  # first, so that no read goes uncounted
+        return map_leaves(problem.call(_evaluate, folder, problem.read_test()), float, finite)
+
+
+def _export(
+    model: Model[Any], values: dict[str, Any], schema: Schema, head: str, contents: list[bytes], folder: Path
+) -> None:
+    from paceline.models.predictor import Predictor
+
+    members = [member for content in contents if (member := checksums.loads(content))]
+    Predictor(model, model.params(**values), schema, head, members).save(folder)
+
+
+def _evaluate(folder: Path, test: Split) -> dict[str, Any]:
+    from paceline.models.predictor import Predictor
+
+    return Predictor.load(folder).evaluate(test)

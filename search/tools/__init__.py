@@ -1,0 +1,1 @@
+"""Commands that train without running a study: doctor, dry run, rerun and reproduce."""

@@ -1,0 +1,46 @@
+"""Trains one stored trial again, in this process, from its recorded settings and seed. Nothing is stored."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from paceline.models.device import gpu_obstacle, prepare
+from paceline.models.errors import InputError
+from paceline.models.training.selection import GpuUnfit
+from paceline.search.driver.running import check
+from paceline.search.errors import StudyFailed
+from paceline.search.storage.trials import Trial
+from paceline.search.studies import Study
+from paceline.search.worker.messages import Assignment, Reply
+from paceline.search.worker.training import Training
+
+
+def find_trial(study: Study, number: int) -> Trial:
+    trials = study.trials()
+    if not 0 <= number < len(trials) or trials[number].seed is None:
+        raise InputError(f"study {study.name} has no trial {number}; it has {len(trials)}, numbered from 0")
+    return trials[number]
+
+
+def rerun(study: Study, trial: Trial) -> Iterator[dict[str, float]]:
+    """Yields each epoch's metrics, to the last epoch even if the trial was pruned."""
+    spec = study.spec
+    problem = check(spec, Path(study.attrs()["origin"]["folder"]))
+    assert trial.seed is not None
+    unhurried = spec.model_copy(update={"budget": spec.budget.model_copy(update={"trial_time": None})})
+    work = Reply(assignments=[Assignment("rerun", "trial", spec.values(trial.params), trial.seed)])
+    for gpu in (spec.resources.device != "cpu" and not gpu_obstacle(), False):
+        with suppress(GpuUnfit):
+            training = Training(
+                unhurried, problem.space.model, problem.dataset, prepare(gpu, spec.resources.threads), None
+            )
+            training.apply(work)
+            break
+    while True:
+        training.train_epoch()
+        for report in training.request("").reports:
+            yield from report.curve
+            if report.end == "failed":
+                raise StudyFailed(report.reason)
+            if report.end:
+                return

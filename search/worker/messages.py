@@ -1,0 +1,78 @@
+"""What the coordinator and its workers say to each other."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One network to train: a trial, one seed of a leading trial, or one seed of the winner's refit."""
+
+    key: str  # unique in the study; also names its checkpoint
+    kind: Literal["trial", "confirm", "refit"]
+    values: dict[str, Any]
+    seed: int
+    rungs: frozenset[int] = frozenset()  # epochs after which it may be pruned
+    head: str = "softmax"  # of a refit
+    apart: bool = False  # it was training as its worker died, and gets a cohort of its own
+
+
+@dataclass
+class Report:
+    key: str
+    start: int  # epochs before the first of `curve`. It goes back to 0 when training restarts from a checkpoint
+    curve: list[dict[str, float]] = field(default_factory=list)
+    end: Literal["complete", "pruned", "diverged", "failed"] | None = None
+    reason: str | None = None
+    retry: bool = False  # it failed, but perhaps through no fault of its own
+    heads: dict[str, float] = field(default_factory=dict)  # validation error by head, of a confirmation
+
+
+@dataclass(frozen=True)
+class Request:
+    worker: str
+    holding: list[str]  # whatever else the worker was given goes back to waiting
+    capacity: int  # how many assignments it wants to hold
+    reports: list[Report] = field(default_factory=list)
+    epochs: int = 0  # trained since its last request
+    engines: frozenset[str] = frozenset()
+    notes: frozenset[str] = frozenset()
+    pace: float | None = None  # on a CPU, about how many seconds a network's epoch takes
+    fatal: str | None = None
+
+
+@dataclass(frozen=True)
+class Reply:
+    stop: list[str] = field(default_factory=list)  # ended for good
+    forget: list[str] = field(default_factory=list)  # now another worker's
+    assignments: list[Assignment] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Lost:
+    """The worker whose name begins with `seat` died."""
+
+    seat: str
+    cause: str
+    keys: tuple[str, ...] = ()  # of the networks whose code it was running
+    fault: str | None = None  # the crash or the stall, with its stack trace, unless it was killed from outside
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """A worker's watchdog is alive. It gets no reply."""
+
+    worker: str
+    actor: Any
+    node: str
+    record: Path  # where on that node the watchdog leaves word
+    keys: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """The worker cannot train on its GPU, and takes no more work. It gets no reply."""
+
+    worker: str
+    reason: str
