@@ -136,7 +136,10 @@ def test_resuming_raises_only_the_limits_given_and_starts_one_new_job(client, se
     for _ in range(2):
         resumed = client.post("/studies/demo/resume", content="budget: {trials: 8}").json()
         service.dispatcher.reconcile()
-    assert (resumed["state"], resumed["spec"]["budget"]) == ("queued", {"trials": 8, "time": 60, "target": None})
+    assert (resumed["state"], resumed["spec"]["budget"]) == (
+        "queued",
+        {"trials": 8, "time": 60, "target": None, "trial_time": None},
+    )
     assert jobs_api.started() == ["demo", "demo"]
     assert client.post("/studies/demo/resume", json={"budget": {"trials": 9}}).status_code == 409
 
