@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from paceline.search.worker.messages import Lost, Report
 
-CRASHES, STALLS = 3, 2  # in one network's own code, after which it fails. A single one may have had another cause
+FATAL_FAULTS = 3  # crashes, or stalls, in one network's own code. Fewer may have had another cause, such as a slow disk
 # A worker that is killed from outside shows no fault. Each such death counts 2 against what it was training, or where
 # that is not known, 1 against all that it held.
 APART_KILLS, FATAL_KILLS = 4, 10
@@ -16,14 +16,15 @@ class Blame:
 
     def __init__(self) -> None:
         self.apart: set[str] = set()  # each gets a cohort of its own, so that the next death names one of them
-        self._faults: Counter[str] = Counter()
+        self._crashes: Counter[str] = Counter()
+        self._stalls: Counter[str] = Counter()
         self._kills: Counter[str] = Counter()
         self._furthest: dict[str, int] = {}
 
     def progress(self, key: str, epochs: int) -> None:
         if epochs > self._furthest.get(key, 0):
             self._furthest[key] = epochs
-            del self._faults[key], self._kills[key]
+            del self._crashes[key], self._stalls[key], self._kills[key]
 
     def forget(self, key: str) -> None:
         self._furthest.pop(key, None)
@@ -32,9 +33,9 @@ class Blame:
     def failures(self, held: Collection[str], lost: Lost) -> list[Report]:
         running = sorted(set(held) & set(lost.keys))
         if len(running) == 1 and lost.fault:
-            self._faults.update(running)
-            most = STALLS if lost.fault.startswith("it stalled") else CRASHES
-            return [Report(key, 0, end="failed", reason=lost.fault) for key in running if self._faults[key] >= most]
+            faults = self._stalls if lost.fault.startswith("it stalled") else self._crashes
+            faults.update(running)
+            return [Report(key, 0, end="failed", reason=lost.fault) for key in running if faults[key] >= FATAL_FAULTS]
         self._kills.update(dict.fromkeys(running, 2) if running else dict.fromkeys(held, 1))
         if len(running) > 1:
             if lost.fault or any(self._kills[key] >= APART_KILLS for key in running):

@@ -165,8 +165,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--trials", type=int, default=24)
-    parser.add_argument("--epochs", type=int, default=90)
+    parser.add_argument("--trials", type=int, default=16)
+    parser.add_argument("--epochs", type=int, default=40)
     parser.add_argument("--built-in", action="store_true", help="train the S-ResNet, and only kill")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -3,7 +3,7 @@ import pytest
 from paceline.search.worker.messages import Lost, Request
 from tests.search.simulation import Simulation, spec_of
 
-CRASH = "it crashed: Segmentation fault"
+CRASH, STALL = "it crashed: Segmentation fault", "it stalled for 21 seconds"
 
 
 def die(simulation, keys, fault=None):
@@ -45,3 +45,19 @@ def test_deaths_are_forgiven_once_the_trial_gets_further():
         simulation.coordinator.lose("w", Lost("w", "killed", ("trial-0",), CRASH))
         simulation.held = {}
     assert simulation.run().trials[0].state == "complete"
+
+
+@pytest.mark.parametrize(
+    ("faults", "reason"),
+    [
+        ([STALL, STALL], None),
+        ([STALL, STALL, CRASH, CRASH], None),
+        ([STALL, STALL, CRASH, STALL], STALL),
+        ([CRASH, STALL, CRASH, CRASH], CRASH),
+    ],
+)
+def test_trial_fails_only_of_a_fault_that_it_has_shown_three_times(faults, reason):
+    simulation = Simulation(spec_of(budget={"trials": 4}))
+    for fault in faults:
+        die(simulation, [1], fault)
+    assert [trial.reason for trial in simulation.run().trials] == [None, reason, None, None]
