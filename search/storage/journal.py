@@ -16,14 +16,17 @@ import threading
 import zlib
 from array import array
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from optuna.storages.journal import JournalFileOpenLock
+
 # Optuna's operation codes. The last one does nothing.
 CREATE_STUDY, DELETE_STUDY, SET_ATTR, CREATE_TRIAL, NOTHING = 0, 1, 2, 4, 10
 FAILED = 3  # a trial's state
+STALE_LOCK_SECONDS = 5  # after which Optuna's lock file is taken for that of a writer that was killed
 
 _HEAD = re.compile(
     rb'\{"op_code":(\d+),"worker_id":"([^"]*)","(?:study_id":(\d+)(?:,"user_attr":\{"([\w/-]*)")?|trial_id":(\d+))'
@@ -101,8 +104,21 @@ def _head(line: bytes) -> _Head | None:
     return _Head(record["op_code"], record["worker_id"][:36], record.get("study_id"), attr, record.get("trial_id"))
 
 
+def _seek_past_last_whole_line(file: IO[bytes]) -> None:
+    """And removes what follows it."""
+    whole = size = file.seek(0, os.SEEK_END)
+    while whole and b"\n" not in (tail := os.pread(file.fileno(), min(whole, 4096), max(whole - 4096, 0))):
+        whole -= len(tail)
+    if whole:
+        whole -= len(tail) - tail.rindex(b"\n") - 1
+    if whole < size:
+        file.truncate(whole)
+        file.seek(whole)
+
+
 class Journal:
-    """Safe to kill. The kernel holds the writers' lock, so it ends with its holder, and readers take none.
+    """Safe to kill. Readers take no lock. Writers take the kernel's, which ends with its holder and lasts for as long
+    as a slow one needs it, and within that Optuna's lock file, which keeps out other programs.
 
     A line that a kill or a full disk cut short is removed before the next is written.
     """
@@ -197,15 +213,15 @@ class Journal:
                 fcntl.flock(file, fcntl.LOCK_EX)  # until it is closed
                 if not os.path.samestat(os.fstat(file.fileno()), self.path.stat()):
                     continue  # it was compacted meanwhile
-                whole = size = file.seek(0, os.SEEK_END)
-                while whole and b"\n" not in (tail := os.pread(file.fileno(), min(whole, 4096), max(whole - 4096, 0))):
-                    whole -= len(tail)
-                if whole:
-                    whole -= len(tail) - tail.rindex(b"\n") - 1
-                if whole < size:
-                    file.truncate(whole)
-                    file.seek(whole)
-                yield file
+                lock = JournalFileOpenLock(str(self.path), STALE_LOCK_SECONDS)
+                lock.acquire()
+                try:
+                    _seek_past_last_whole_line(file)
+                    yield file
+                    file.flush()
+                finally:
+                    with suppress(RuntimeError):  # another program took it for stale
+                        lock.release()
                 return
 
     def _refresh(self) -> None:

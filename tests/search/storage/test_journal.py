@@ -2,12 +2,14 @@
 
 import json
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import optuna
 import pytest
 from optuna.storages import JournalStorage
-from optuna.storages.journal import JournalFileBackend
+from optuna.storages.journal import JournalFileBackend, JournalFileSymlinkLock
 
 from paceline.api.cli import main
 from paceline.search.results import summary
@@ -107,3 +109,25 @@ def test_neither_a_list_nor_another_study_parses_the_trials_of_a_large_one(trial
     assert len(parsed) < 60
     extended = Simulation(spec_of(name="large", budget={"trials": 101}, sampler="random")).run().study
     assert sum(summarise(extended)["counts"].values()) == 101
+
+
+def test_line_that_optuna_is_still_writing_is_waited_for(tmp_path):
+    path, (theirs, ours) = tmp_path / "log", ({"op_code": 0, "worker_id": "", "study_name": name} for name in "ab")
+    line, lock = json.dumps(theirs).encode() + b"\n", JournalFileSymlinkLock(str(path))
+    with path.open("ab", buffering=0) as file, ThreadPoolExecutor() as pool:
+        lock.acquire()
+        file.write(line[:10])
+        appending = pool.submit(journal.Journal(path).append, [ours])
+        time.sleep(0.3)
+        file.write(line[10:])
+        lock.release()
+        appending.result()
+    assert journal.Journal(path).names() == {"a": 0, "b": 1}
+
+
+def test_lock_file_of_a_killed_writer_is_taken_over(tmp_path, monkeypatch):
+    monkeypatch.setattr(journal, "STALE_LOCK_SECONDS", 3)
+    (path := tmp_path / "log").touch()
+    (tmp_path / "log.lock").touch()
+    journal.Journal(path).append([{"op_code": 0, "worker_id": "", "study_name": "a"}])
+    assert journal.Journal(path).names() == {"a": 0} and [*tmp_path.glob("log*")] == [path]
