@@ -22,7 +22,7 @@ from paceline.models.sresnet import SResNetModel, SResNetParams
 from paceline.models.training.cohort import Member, diverged
 from paceline.models.training.selection import Selector
 from paceline.models.training.subsets import DeviceData
-from tests.benchmarks.peers import PeerNet, trainer
+from tests.benchmarks.peers import HAS_BF16, KEEP_MEMORY, PeerNet, trainer
 
 SHAPES = {
     "usps": ((1, 16, 16), {}),
@@ -37,7 +37,6 @@ CUDA = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if CUDA else "cpu")
 ETA = 0.01
 # Stops glibc from returning each step's memory to the system. Studies set it for their workers, so peers get it too.
-KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_MMAP_THRESHOLD_": str(2**31 - 1)}
 
 
 def network(shape, tiny):
@@ -150,7 +149,7 @@ def methods(input_shape, params, options):
         yield f"eager, {count} processes", eager, count, {}
         yield f"eager, {count} processes, malloc tuned", eager, count, KEEP_MEMORY
         yield f"eager, {count} threads, malloc tuned", partial(on_threads, count, eager), 1, KEEP_MEMORY
-        if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        if HAS_BF16:
             yield f"eager, {count} processes, malloc tuned, bf16", partial(eager, bf16=True), count, KEEP_MEMORY
         if options.compile:
             yield f"compiled, {count} processes, malloc tuned", partial(eager, compiled=True), count, KEEP_MEMORY

@@ -6,10 +6,15 @@ from torch.nn import functional
 
 from paceline.search.sampling import algorithms
 
+HAS_BF16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()  # the processor
+# glibc keeps freed memory, as paceline has it do for itself.
+KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_MMAP_THRESHOLD_": str(2**31 - 1)}
+
 
 class Maxout(nn.Module):
     def forward(self, z):
-        return z.movedim(1, -1).unflatten(-1, (2, -1)).max(-2).values.movedim(-1, 1)  # keeps channels-last
+        first, second = z.chunk(2, 1)
+        return torch.relu(first - second) + second  # trains as fast as `max`, `maximum`, `amax` or `where`, or faster
 
 
 def convolution(inputs, width, size):

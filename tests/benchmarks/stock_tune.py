@@ -1,7 +1,9 @@
 """A spec's search as a skilled user of stock Ray Tune would run it. `study` starts it, and reads its last line.
 
-It has OptunaSearch, the MLflow callback, reused actors and the data on the device, and writes neither checkpoints nor
-Tune's own logs. What is no part of the comparison it borrows: reading data, the schedule and the DBN's pre-training.
+It has OptunaSearch, the MLflow callback, reused actors, a tuned allocator and the data on the device, and writes
+neither checkpoints nor Tune's own logs.
+
+What is no part of the comparison it borrows: reading data, the schedule and the DBN's pre-training.
 """
 
 import argparse
@@ -30,7 +32,7 @@ from paceline.search.checks.problem import Problem
 from paceline.search.cluster import connection
 from paceline.search.sampling import algorithms
 from paceline.search.spec.parsing import read_spec
-from tests.benchmarks.peers import PeerNet, asha, trainer
+from tests.benchmarks.peers import KEEP_MEMORY, PeerNet, asha, trainer
 
 WORST = 1e30  # for a diverged trial: NaN would leave it running in Optuna
 
@@ -58,7 +60,7 @@ class Trial(tune.Trainable):
         torch.set_float32_matmul_precision("high" if options.sharing else "highest")
         self.device, self.graphed = torch.device("cuda" if options.sharing else "cpu"), options.graph
         self.x, self.y = torch.tensor(x, device=self.device), torch.tensor(y, device=self.device)
-        self.train_size, self.defaults = train_size, defaults
+        self.train_size, self.defaults, self.bf16 = train_size, defaults, options.graph or options.bf16
         self.build = lambda config: network(model, config, schema, pretrained)
         self.reset_config(config)
 
@@ -67,7 +69,7 @@ class Trial(tune.Trainable):
         self.params = params = Params(**{name: config[name] for name in Params.model_fields})
         self.graph, self.net, self.epoch = Graph(), self.build(config).to(self.device), 0
         self.train_step, self.optimizer = trainer(
-            self.net, 0.0, params.momentum, params.lambda1, params.lambda2, bf16=self.graphed
+            self.net, 0.0, params.momentum, params.lambda1, params.lambda2, bf16=self.bf16
         )
         self.loss, self.eta = torch.zeros(2, device=self.device)
         self.rows = torch.zeros(params.batch_size, dtype=torch.int64, device=self.device)
@@ -137,6 +139,7 @@ def main():
     parser.add_argument("--cpus", type=int, default=1, help="for each trial")
     parser.add_argument("--sharing", type=int, default=0, help="trials on the GPU at once; 0 for no GPU")
     parser.add_argument("--graph", action="store_true", help="a CUDA graph in each trial")
+    parser.add_argument("--bf16", action="store_true", help="train under autocast, as with --graph")
     options = parser.parse_args()
     spec, folder = read_spec(options.spec)
     problem = Problem.of(spec, folder)
@@ -148,7 +151,7 @@ def main():
     os.environ["TUNE_DISABLE_AUTO_CALLBACK_LOGGERS"] = "1"
     os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = str(at_once)  # else its actors start one after another
     ray_constants.ENABLE_RAY_CLUSTER = False  # binds loopback
-    variables = connection.private_environment(home() / "ray") | connection.foreground_environment()
+    variables = connection.private_environment(home() / "ray") | connection.foreground_environment() | KEEP_MEMORY
     with connection.environment(variables), ray.init("local", include_dashboard=False):
         results = tune.Tuner(
             tune.with_resources(tune.with_parameters(Trial, **trainable_arguments(problem, options)), resources),

@@ -16,6 +16,7 @@ import torch
 from paceline.models.data.loading import load
 from paceline.models.home import data_dir
 from paceline.search.spec.parsing import read_spec
+from tests.benchmarks.peers import HAS_BF16
 
 ROOT = Path(__file__).parents[2]
 UNPRUNED = ("confirm=none", "pruner=none", "baseline={}")
@@ -130,7 +131,9 @@ def compare(name, device, options):
         return max(typical(f"stock Tune, {label}", spec, trials, module, *flags)[1] for label, flags in settings)
 
     if device == "cpu":
-        stock = best_peer(size.peer_trials, [(f"{n} CPU a trial", [f"--cpus={n}"]) for n in options.cpus])
+        cores = [(f"{n} CPU a trial", [f"--cpus={n}"]) for n in options.cpus]
+        halved = [(f"{label}, bf16", [*flags, "--bf16"]) for label, flags in cores if HAS_BF16]
+        stock = best_peer(size.peer_trials, cores + halved)
     else:
         shares = [(f"1/{n} GPU", [f"--sharing={n}"]) for n in options.sharing]
         stock = best_peer(size.peer_trials, shares)
