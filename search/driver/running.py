@@ -1,6 +1,7 @@
 """`run`: the one path that every study takes, from the command line, from Python and from the service."""
 
 import signal
+import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
@@ -10,6 +11,7 @@ from typing import Any
 from optuna.pruners import BasePruner
 from optuna.samplers import BaseSampler
 
+from paceline.models.errors import InputError
 from paceline.models.home import restore_home
 from paceline.search.checks.problem import Problem
 from paceline.search.checks.user_process import UserProcess
@@ -62,6 +64,8 @@ def run(
 
 def check(spec: StudySpec, folder: Path, process: UserProcess | None = None) -> Problem:
     """Raises `InputError` unless the spec suits its model, its data and any stored study of its name."""
+    if sys.platform != "linux":
+        raise InputError("studies run on Linux only. Use the Docker image, or submit the study to a Linux machine")
     check_address()
     try:
         stored = Studies().get(spec.name)
