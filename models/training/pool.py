@@ -139,8 +139,8 @@ class Pool:
             group.cohort = self.selector.cohort(like, slots, option)
         for job in group.jobs.values():
             if not job.slots:
-                seats = zip(job.members, job.states, strict=True)
-                job.slots, job.states = [group.cohort.add(member, state, job.epoch) for member, state in seats], []
+                starts = zip(job.members, job.states, strict=True)
+                job.slots, job.states = [group.cohort.add(member, state, job.epoch) for member, state in starts], []
         self.engines.add(group.cohort.engine.name)
         return group.cohort
 

@@ -26,7 +26,7 @@ from paceline.search.cluster.placement import Placement
 from paceline.search.errors import StudyFailed
 from paceline.search.storage.file_store import Store
 from paceline.search.storage.scratch import scratch_folder
-from paceline.search.worker.actor import Brief, Worker, check_store
+from paceline.search.worker.actor import Setup, Worker, check_store
 from paceline.search.worker.messages import Lost, Pulse, Reply
 from paceline.search.worker.relay import Relay
 from paceline.search.worker.watchdog import stall_seconds
@@ -128,13 +128,13 @@ class Fleet:
         space, token = self._problem.space, uuid4().hex
         self._check_store(placement, token)
         here: Any = _on(ray.get_runtime_context().get_node_id())  # the types of `ray.remote` lack this strategy
-        brief = Brief(space.spec, space.model, self._store, token, placement.gpu, placement.threads)
-        supplies = [ray.put(brief), ray.put(self._problem.dataset)]  # each node fetches them once
+        setup = Setup(space.spec, space.model, self._store, token, placement.gpu, placement.threads)
+        references = [ray.put(setup), ray.put(self._problem.dataset)]  # each node fetches them once
         relay = ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy=here)(Relay)
         # Each worker that ever started holds one call open, for its dismissal.
         self._relay = relay.options(name=f"relay-{token}", max_concurrency=100_000).remote()
         liveness = Liveness(self._stall)
-        pump = threading.Thread(target=self._pump, args=(supplies, liveness), daemon=True, name="relay")
+        pump = threading.Thread(target=self._pump, args=(references, liveness), daemon=True, name="relay")
         pump.start()
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # it warns of unplaced workers, which are meant
         try:
@@ -162,7 +162,7 @@ class Fleet:
         ray.kill(self._relay)
         pump.join()
 
-    def _pump(self, supplies: list[Any], liveness: Liveness) -> None:
+    def _pump(self, references: list[Any], liveness: Liveness) -> None:
         taking, last = None, time.monotonic()
         while not self._dismissing.is_set():
             now = time.monotonic()
@@ -173,7 +173,7 @@ class Fleet:
             taken, taking = taking, None
             try:
                 if (requests := ray.get(taken)) is None:
-                    ray.get(self._relay.supply.remote(supplies))
+                    ray.get(self._relay.publish.remote(references))
             except RayActorError:  # it restarts, and so do the workers that were calling it
                 self._dismissing.wait(0.2)
                 continue

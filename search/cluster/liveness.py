@@ -21,7 +21,7 @@ class _Heard:
 class Liveness:
     def __init__(self, stall: float) -> None:
         self._limit = REPEATED * stall
-        self._heard: dict[str, _Heard] = {}  # by seat
+        self._heard: dict[str, _Heard] = {}  # by actor
         self._dead: set[str] = set()
 
     def hear(self, pulse: Pulse) -> None:
@@ -35,9 +35,9 @@ class Liveness:
                 heard.ended = True
                 ray.kill(heard.pulse.actor)
 
-    def death(self, seat: str) -> tuple[Death, str | None]:
+    def death(self, actor: str) -> tuple[Death, str | None]:
         """With it, the cause if the worker was ended from here."""
-        if not (heard := self._heard.pop(seat, None)):
+        if not (heard := self._heard.pop(actor, None)):
             return Death(), None
         pulse = heard.pulse
         self._dead.add(pulse.worker)

@@ -15,9 +15,9 @@ from optuna.samplers import BaseSampler
 from paceline.models.checksums import intact
 from paceline.models.errors import InputError
 from paceline.search.checks.problem import Problem
-from paceline.search.driver.desk import Desk
 from paceline.search.driver.lease import Lease, LeaseLost
 from paceline.search.driver.progress import Progress
+from paceline.search.driver.workers import Workers
 from paceline.search.errors import StudyFailed, redact
 from paceline.search.stages import verdict
 from paceline.search.stages.confirmation import Members
@@ -103,11 +103,11 @@ class Driver:
     def _train(self, coordinator: Coordinator, progress: Progress) -> None:
         module = self._in_background(lambda: import_module("paceline.search.cluster.fleet"))
         fleet = self._fleet = module.Fleet(self._problem, self._study.store)
-        desk, warmed = Desk(coordinator, fleet.leave_gpus), False
+        workers, warmed = Workers(coordinator, fleet.leave_gpus), False
         while not coordinator.done:
             events = fleet.events(TICK)
             self._check()
-            replies = desk.serve(events)
+            replies = workers.serve(events)
             if replies:
                 fleet.answer(replies)
             coordinator.search.ledger.sync()
@@ -116,7 +116,7 @@ class Driver:
             ):  # torch takes seconds to import
                 threading.Thread(target=import_module, args=("paceline.models.predictor",), daemon=True).start()
                 warmed = True
-            self._lease.update(state=desk.state, reason=desk.reason, **progress.figures())
+            self._lease.update(state=workers.state, reason=workers.reason, **progress.figures())
         fleet.close()
 
     def _conclude(self, coordinator: Coordinator) -> None:

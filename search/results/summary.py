@@ -47,7 +47,7 @@ def _of_trials(study: Study, trials: list[Trial] | None = None) -> dict[str, Any
     trials = study.trials() if trials is None else trials
     counts, leaders = Counter(trial.state for trial in trials), ranked(trials, spec)
 
-    def brief(trial: Trial) -> dict[str, Any]:
+    def describe(trial: Trial) -> dict[str, Any]:
         return {
             "number": trial.number,
             "params": spec.values(trial.params),
@@ -56,15 +56,15 @@ def _of_trials(study: Study, trials: list[Trial] | None = None) -> dict[str, Any
         }
 
     if result and result["trials"] == len(trials) and result["winner"] < len(trials):
-        best = brief(trials[result["winner"]]) | result["best"]
+        best = describe(trials[result["winner"]]) | result["best"]
     else:
-        best = brief(leaders[0]) | {"test_error": None} if leaders else {}
+        best = describe(leaders[0]) | {"test_error": None} if leaders else {}
     baseline = trials[0] if trials and trials[0].origin == "baseline" else None
     return {
         "counts": {state: counts[state] for state in STATES},
         "best": best or None,
-        "baseline": baseline and brief(baseline) | {"state": baseline.state},
-        "pareto": [brief(trial) for trial in pareto_front(leaders, spec)] if len(spec.objective) > 1 else None,
+        "baseline": baseline and describe(baseline) | {"state": baseline.state},
+        "pareto": [describe(trial) for trial in pareto_front(leaders, spec)] if len(spec.objective) > 1 else None,
     }
 
 

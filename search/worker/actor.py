@@ -34,7 +34,7 @@ IDLE_SECONDS = 0.2  # between the requests of a worker that has nothing to do
 
 
 @dataclass(frozen=True)
-class Brief:
+class Setup:
     """All that a worker is told. The test split is not part of it."""
 
     spec: StudySpec
@@ -75,21 +75,21 @@ class Worker(tune.Trainable):
         threading.Thread(target=self._leave, args=[ray.get_runtime_context().current_actor], daemon=True).start()
         self._name = f"{self.trial_id}/{ray.get_runtime_context().get_actor_id()}"
         watchdog = self._watch(config["stall"])
-        supplies: Any = ray.get(self._relay.join.remote())
+        references: Any = ray.get(self._relay.join.remote())
         with doing("loading"):  # runs a user's source
-            brief: Brief = ray.get(supplies[0])
-        watchdog.longest = max(brief.spec.budget.trial_time or math.inf, config["stall"])
-        if problem := check_store(brief.store, brief.token):
+            setup: Setup = ray.get(references[0])
+        watchdog.longest = max(setup.spec.budget.trial_time or math.inf, config["stall"])
+        if problem := check_store(setup.store, setup.token):
             self._give_up(problem)
         try:
             with uncollected():
                 from paceline.models.device import gpu_obstacle, prepare
                 from paceline.search.worker.training import Training
 
-            if brief.gpu and (obstacle := gpu_obstacle()):
+            if setup.gpu and (obstacle := gpu_obstacle()):
                 self._retire(obstacle)
-            device, dataset = prepare(brief.gpu, brief.threads), ray.get(supplies[1])
-            self._training = Training(brief.spec, brief.model, dataset, device, brief.store, self.trial_id)
+            device, dataset = prepare(setup.gpu, setup.threads), ray.get(references[1])
+            self._training = Training(setup.spec, setup.model, dataset, device, setup.store, self.trial_id)
         except Exception as error:
             traceback.print_exc()
             self._give_up(f"a worker could not start: {type(error).__name__}: {error}")

@@ -51,9 +51,9 @@ class Reply:
 
 @dataclass(frozen=True)
 class Lost:
-    """The worker whose name begins with `seat` died."""
+    """The worker whose name begins with `actor` died."""
 
-    seat: str
+    actor: str
     cause: str
     keys: tuple[str, ...] = ()  # of the networks whose code it was running
     fault: str | None = None  # the crash or the stall, with its stack trace, unless it was killed from outside

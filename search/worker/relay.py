@@ -7,23 +7,23 @@ from paceline.search.worker.messages import Pulse, Reply, Request, Unusable
 
 
 class Relay:
-    """After a restart the driver brings the supplies again, and workers call again. Only a dismissal can be lost."""
+    """After a restart the driver brings the references again, and workers call again. Only a dismissal can be lost."""
 
     def __init__(self) -> None:
-        self._supplies: list[Any] = []
-        self._supplied = asyncio.Event()
+        self._references: list[Any] = []
+        self._published = asyncio.Event()
         self._inbox: asyncio.Queue[Request | Unusable | Pulse] = asyncio.Queue()
         self._callers: dict[str, asyncio.Future[Reply]] = {}
         self._dismissed = asyncio.Event()
 
-    async def supply(self, references: list[Any]) -> None:
-        self._supplies = references
-        self._supplied.set()
+    async def publish(self, references: list[Any]) -> None:
+        self._references = references
+        self._published.set()
 
     async def join(self) -> list[Any]:
-        """References to the worker's `Brief` and to the data."""
-        await self._supplied.wait()
-        return self._supplies
+        """References to the worker's `Setup` and to the data."""
+        await self._published.wait()
+        return self._references
 
     async def call(self, request: Request | Unusable) -> Reply:
         reply = self._callers[request.worker] = asyncio.get_running_loop().create_future()
@@ -35,7 +35,7 @@ class Relay:
 
     async def take(self) -> list[Request | Unusable | Pulse] | None:
         """None after a start, until it has been supplied."""
-        if not self._supplied.is_set():
+        if not self._published.is_set():
             return None
         requests = [await self._inbox.get()]
         return requests + [self._inbox.get_nowait() for _ in range(self._inbox.qsize())]

@@ -13,25 +13,25 @@ from paceline.search.stages.coordinator import Coordinator
 from paceline.search.storage.status import StudyState
 from paceline.search.worker.messages import Lost, Reply, Request, Unusable
 
-STILLBIRTHS = 6  # workers in a row that may die in one seat before their first request
+MAX_FAILED_STARTS = 6  # times in a row that one Tune actor's process may die before its first request
 ARRIVAL_SECONDS = 10.0  # after the first worker, work is kept back this long for those still starting
 
 
 log = logging.getLogger("paceline")
 
 
-class Desk:
+class Workers:
     """`leave_gpus` is called once no GPU is left that the study can use, unless it has asked for GPUs."""
 
     def __init__(self, coordinator: Coordinator, leave_gpus: Callable[[], None] = lambda: None) -> None:
         self._coordinator, self._leave_gpus = coordinator, leave_gpus
         self._placement: Placement | None = None
-        self._unusable: set[str] = set()  # seats
+        self._unusable: set[str] = set()  # actors
         self._leaving = False  # the workers on GPUs are being dismissed
         self._timed = False
         self._waiting = "starting"
         self._first_worker: float | None = None  # when it came
-        self._stillbirths: Counter[str] = Counter()  # by seat
+        self._failed_starts: Counter[str] = Counter()  # by actor
         self._dead: set[str] = set()
 
     @property
@@ -67,13 +67,13 @@ class Desk:
         return replies
 
     def _exchange(self, request: Request) -> Reply:
-        seat = request.worker.partition("/")[0]
+        actor = request.worker.partition("/")[0]
         if request.worker not in self._coordinator.held:
-            for earlier in self._seated(seat):  # its first request came after the news of its death
+            for earlier in self._processes_of(actor):  # its first request came after the news of its death
                 self._coordinator.release(earlier)
         self._first_worker = self._first_worker or time.monotonic()
         if request.epochs:
-            del self._stillbirths[seat]
+            del self._failed_starts[actor]
         if request.pace and not self._timed:
             self._timed = True
             self._warn_if_long(request.pace)
@@ -107,13 +107,13 @@ class Desk:
 
     def _lose(self, event: Lost) -> None:
         log.warning("A worker died, and is being replaced: %s", redact(event.fault or event.cause))
-        lost = self._seated(event.seat)
+        lost = self._processes_of(event.actor)
         for worker in lost:
             self._coordinator.lose(worker, event)
         self._dead.update(lost)
-        self._stillbirths[event.seat] += not lost
-        if self._stillbirths[event.seat] >= STILLBIRTHS:
+        self._failed_starts[event.actor] += not lost
+        if self._failed_starts[event.actor] >= MAX_FAILED_STARTS:
             raise StudyFailed(f"workers keep dying as they start: {event.fault or event.cause}")
 
-    def _seated(self, seat: str) -> list[str]:
-        return [worker for worker in self._coordinator.held if worker.startswith(f"{seat}/")]
+    def _processes_of(self, actor: str) -> list[str]:
+        return [worker for worker in self._coordinator.held if worker.startswith(f"{actor}/")]
