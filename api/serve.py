@@ -15,7 +15,7 @@ import uvicorn
 from paceline.api.app import create_app
 from paceline.api.background import keep_dispatching, keep_mirroring
 from paceline.api.embedded.resident import StartError, kill
-from paceline.api.embedded.stack import Stack, running_stack
+from paceline.api.embedded.servers import Servers, running_servers
 from paceline.api.guard import service_token, token_file
 from paceline.api.listening import listen
 from paceline.api.ray_jobs import ClusterError
@@ -26,10 +26,10 @@ from paceline.search.studies import Studies
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service, stack: Stack, token: str) -> None:
+    def __init__(self, service: Service, servers: Servers, token: str) -> None:
         app = create_app(service, token)
         super().__init__(uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=5))
-        self._closing, self._head, self._ui = service.closing, stack.head, stack.ui
+        self._closing, self._head, self._ui = service.closing, servers.head, servers.ui
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Uvicorn's own would raise the signal again, before the studies have stopped."""
@@ -52,9 +52,9 @@ def serve(host: str, port: int) -> int:
         with listen(host, port) as listener:
             token, studies = service_token(), Studies()
             loading.start()  # while Ray starts
-            with running_stack() as stack:
+            with running_servers() as servers:
                 loading.join()
-                return _run(listener, host, token, studies, stack)
+                return _run(listener, host, token, studies, servers)
     except KeyboardInterrupt:
         return 0
     except StartError as error:
@@ -64,9 +64,9 @@ def serve(host: str, port: int) -> int:
         kill(psutil.Process().children(recursive=True))  # a mirror that was catching up
 
 
-def _run(listener: socket.socket, host: str, token: str, studies: Studies, stack: Stack) -> int:
-    service = Service(studies, stack.jobs, stack.mlflow_url, sees_data_folder=stack.head is not None)
-    server = _Server(service, stack, token)
+def _run(listener: socket.socket, host: str, token: str, studies: Studies, servers: Servers) -> int:
+    service = Service(studies, servers.jobs, servers.mlflow_url, sees_data_folder=servers.head is not None)
+    server = _Server(service, servers, token)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
     dispatching = threading.Thread(target=keep_dispatching, args=[service], daemon=True)
@@ -74,16 +74,16 @@ def _run(listener: socket.socket, host: str, token: str, studies: Studies, stack
     threading.Thread(target=keep_mirroring, args=[service], daemon=True).start()
     gc.freeze()  # a full collection would otherwise walk every stored trial while requests wait
     sys.setswitchinterval(0.0005)  # likewise a thread that draws a plot
-    print(_banner(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}", stack), flush=True)
+    print(_banner(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}", servers), flush=True)
     server.run([listener])
 
     service.closing.set()
     service.dispatcher.changed.set()
     dispatching.join()
-    if not stack.head:
+    if not servers.head:
         return 0
-    if not stack.head.alive:
-        print(f"paceline: the local Ray head died; see {stack.head.log}", file=sys.stderr)
+    if not servers.head.alive:
+        print(f"paceline: the local Ray head died; see {servers.head.log}", file=sys.stderr)
         return 1
     print("Stopping running studies and the local Ray head", file=sys.stderr, flush=True)
     try:
@@ -94,14 +94,14 @@ def _run(listener: socket.socket, host: str, token: str, studies: Studies, stack
     return 0
 
 
-def _banner(url: str, stack: Stack) -> str:
+def _banner(url: str, servers: Servers) -> str:
     """Says where the tokens are, never what they are: this may end up in a log."""
     given = bool(os.environ.get("PACELINE_TOKEN", "").strip())
     token = "$PACELINE_TOKEN" if given else f"$(cat {shlex.quote(str(token_file()))})"
     lines = [
         f"API and page   {url}",
-        f"Ray            {redact(stack.jobs.address)}",
-        f"MLflow         {redact(stack.mlflow_url or 'no UI; give its address in PACELINE_MLFLOW_URL')}",
+        f"Ray            {redact(servers.jobs.address)}",
+        f"MLflow         {redact(servers.mlflow_url or 'no UI; give its address in PACELINE_MLFLOW_URL')}",
         f"Token          {'in PACELINE_TOKEN' if given else token_file()}",
         "",
         "Start a study:",
@@ -109,7 +109,8 @@ def _banner(url: str, stack: Stack) -> str:
         "'{name: first, data: digits, params: {eta: {low: 0.01, high: 0.5, log: true}, depth: 8, epochs: 8}, "
         "budget: {trials: 16}}'",
     ]
-    if stack.head_token:
-        ray = f"RAY_AUTH_TOKEN_PATH={shlex.quote(str(stack.head_token))} ray job submit --address {stack.jobs.address}"
+    if servers.head_token:
+        token = shlex.quote(str(servers.head_token))
+        ray = f"RAY_AUTH_TOKEN_PATH={token} ray job submit --address {servers.jobs.address}"
         lines += ["Or:", f"  {ray} -- paceline run digits"]
     return "\n".join(lines)

@@ -96,9 +96,9 @@ class CustomModel(Model[Params]):
         return choice.fallbacks(self, params, schema, device)
 
     def plain_engine(self) -> type[ReferenceEngine]:
-        from paceline.models.custom.engines import Members
+        from paceline.models.custom.engines import OneByOne
 
-        return Members
+        return OneByOne
 
     def forward(self, module: nn.Module, x: Tensor, key: Tensor) -> Tensor:
         from paceline.models.custom import constants, dropout, generators

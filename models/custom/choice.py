@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from paceline.models.custom.engines import ChannelsLastMembers, Members, Stacked, Streams
+from paceline.models.custom.engines import ChannelsLastOneByOne, OneByOne, Stacked, Streams
 from paceline.models.custom.trace import Trace
 from paceline.models.data.dataset import Schema
 from paceline.models.engine import Engine, Option, Unavailable
@@ -17,7 +17,7 @@ from paceline.models.params import Params
 if TYPE_CHECKING:
     from paceline.models.custom import CustomModel
 
-type Kind = type[Members | Stacked | Streams]
+type Kind = type[OneByOne | Stacked | Streams]
 
 CPU_VALUES = 8_000_000  # that a stacked step may touch: past this it waits for memory, and stacking gains nothing
 CPU_SLOTS, GPU_SLOTS = 16, 32
@@ -45,7 +45,7 @@ def slots(model: CustomModel, params: Params, schema: Schema, device: torch.devi
 
 
 def _kinds(model: CustomModel, params: Params, schema: Schema, device: torch.device) -> list[Kind]:
-    """Those that are faster than `Members`, the fastest first."""
+    """Those that are faster than `OneByOne`, the fastest first."""
     trace = model.trace(params, schema)
     kinds: list[Kind] = []
     if slots(model, params, schema, device) > 1 and not trace.calls & CONVOLUTIONS:
@@ -53,16 +53,16 @@ def _kinds(model: CustomModel, params: Params, schema: Schema, device: torch.dev
     if not trace.obstacle and device.type == "cuda":
         kinds.append(Streams)
     if device.type == "cpu" and "conv2d" in trace.calls and not trace.recomputes and "as_strided" not in trace.calls:
-        kinds.append(ChannelsLastMembers)
+        kinds.append(ChannelsLastOneByOne)
     return kinds
 
 
 def engine(model: CustomModel, params: Params, schema: Schema, count: int, device: torch.device) -> Engine:
     if obstacle := model.trace(params, schema).obstacle:
         raise Unavailable(f"{model.name} trains more slowly than it could, because {obstacle}")
-    kind = [*_kinds(model, params, schema, device), Members][0]
+    kind = [*_kinds(model, params, schema, device), OneByOne][0]
     alone = kind is Stacked and count == 1 and device.type == "cpu"
-    return (Members if alone else kind)(model, params, schema, count, device)
+    return (OneByOne if alone else kind)(model, params, schema, count, device)
 
 
 def fallbacks(model: CustomModel, params: Params, schema: Schema, device: torch.device) -> list[Option]:

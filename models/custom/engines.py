@@ -28,7 +28,7 @@ Tensors = dict[str, Tensor]
 Masks = dict[int, Tensor]  # by their number in the pass
 
 
-class Members(ReferenceEngine):
+class OneByOne(ReferenceEngine):
     """One member after another, each with its own module. It trains anything."""
 
     name = "members"
@@ -56,7 +56,7 @@ class Members(ReferenceEngine):
         return self._evaluate(x, call)
 
 
-class ChannelsLastMembers(Members):
+class ChannelsLastOneByOne(OneByOne):
     """Convolutions, batch norm and pooling are all faster on a CPU in this layout."""
 
     channels_last = True

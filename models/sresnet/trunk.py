@@ -14,7 +14,7 @@ from paceline.models.sresnet.kernels import activation, convolution, pooling
 from paceline.models.sresnet.kernels.activation import Dropout, Norm, Shortcuts
 
 
-class Record(NamedTuple):
+class Saved(NamedTuple):
     """What a layer's backward pass needs."""
 
     x: Tensor
@@ -49,7 +49,7 @@ class Trunk:
         ]
         self._areas = torch.tensor([height * width, *areas], dtype=torch.float32, device=device).view(-1, 1, 1)
         self._p_s, self._keep = torch.zeros(slots, 1, device=device), torch.zeros(slots, 2, device=device)
-        self._records: list[Record] = []
+        self._records: list[Saved] = []
         self._unpooled: list[Tensor] = []
 
     def _unpadded(self, maps: Tensor) -> Tensor:
@@ -117,7 +117,7 @@ class Trunk:
         norm = Norm(self._moments[number], self._affine[number])
         z = convolution.forward(self._live, x, self._filters[number], norm.moments if training else None)
         if training:
-            self._records.append(Record(x, z, dropout))
+            self._records.append(Saved(x, z, dropout))
         return activation.forward(self._live, z, norm, self._params.width, self._params.pieces, dropout, shortcuts)
 
     def _update_running(self, batch: int) -> None:

@@ -7,7 +7,7 @@ from uuid import uuid4
 
 from paceline.models.errors import InputError
 from paceline.search.errors import redact
-from paceline.search.storage.status import HEARTBEAT, LEASE, Driver, Status, StudyState
+from paceline.search.storage.status import HEARTBEAT, LEASE, DriverProcess, Status, StudyState
 from paceline.search.studies import Conflict, Study
 
 SLOWEST_BEAT = 5.0  # seconds; a long study writes its status less often, to keep the journal short
@@ -32,7 +32,7 @@ class Lease:
         self._study, self._stop, self._token = study, stop, uuid4().hex
         before = study.status()
         kept = before.model_dump(include={"elapsed", "searched", "epochs", "engine", "notes", "progress"})
-        self.status = Status(**kept, reason="starting", driver=Driver.this_process(self._token))
+        self.status = Status(**kept, reason="starting", driver=DriverProcess.this_process(self._token))
         # The last to write wins: of two drivers that start at once, the other finds out before it writes a trial.
         study.set("lease", self._token)
         study.set_status(self.status)

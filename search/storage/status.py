@@ -21,13 +21,13 @@ def _machine() -> str:
     return f"{socket.gethostname()} {namespace}"
 
 
-class Driver(BaseModel):
+class DriverProcess(BaseModel):
     token: str
     machine: str
     pid: int
 
     @classmethod
-    def this_process(cls, token: str) -> Driver:
+    def this_process(cls, token: str) -> DriverProcess:
         return cls(token=token, machine=_machine(), pid=os.getpid())
 
     def known_dead(self) -> bool:
@@ -41,7 +41,7 @@ class Status(BaseModel):
     state: StudyState = "queued"
     reason: str | None = None  # why it waits, stopped or failed
     phase: Literal["search", "confirm", "refit", "test"] | None = None
-    driver: Driver | None = None
+    driver: DriverProcess | None = None
     beat: float = 0.0  # Unix time of writing
     elapsed: float = 0.0  # seconds spent running, over all of its drivers
     searched: float = 0.0  # the part of them that counts against a time budget

@@ -112,7 +112,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Table:
+class Comparison:
     title: str
     hardware: str
     rows: tuple[Row, ...]
@@ -125,7 +125,9 @@ class Table:
         return "\n".join([self.title, "", *body, "", f"Hardware: {self.hardware}"])
 
 
-def reproduce(paper: str, seeds: int | None = None, epochs: int | None = None, only: Collection[str] = ()) -> Table:
+def reproduce(
+    paper: str, seeds: int | None = None, epochs: int | None = None, only: Collection[str] = ()
+) -> Comparison:
     """By default every network, for the full schedule, with 8 seeds on a GPU and 1 on a CPU.
 
     An interrupted run goes on where it was.
@@ -180,7 +182,7 @@ def reproduce(paper: str, seeds: int | None = None, epochs: int | None = None, o
     store.clear()
     threads = torch.get_num_threads()
     hardware = torch.cuda.get_device_name() if gpu else f"CPU, {threads} thread{'s' * (threads > 1)}"
-    return Table(table.title, hardware, (*rows, *ensembles))
+    return Comparison(table.title, hardware, (*rows, *ensembles))
 
 
 def _groups(selector: Selector, members: list[Member]) -> list[list[Member]]:

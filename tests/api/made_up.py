@@ -7,7 +7,7 @@ import optuna
 from optuna.distributions import FloatDistribution
 from optuna.trial import TrialState
 
-from paceline.search.storage.status import Driver, Status
+from paceline.search.storage.status import DriverProcess, Status
 from tests.search import written
 
 RANGES = written.RANGES | {
@@ -55,7 +55,7 @@ def beat(made, trials, state="running", reason=None):
     budget = made.spec.budget.trials
     figures = {"elapsed": trials / 5, "epochs": 12 * trials, "progress": trials / budget, "engine": "simd"}
     live = {"phase": "search", "rate": 60, "workers": 1, "time_left": (budget - trials) / 5}
-    status = Status(state="running", driver=Driver.this_process("token"), **figures, **live)
+    status = Status(state="running", driver=DriverProcess.this_process("token"), **figures, **live)
     made.set_status(status if state == "running" else status.ended(state, reason))
 
 

@@ -8,7 +8,7 @@ from paceline.api import background, dispatch, job
 from paceline.api.dispatch import MAX_WAITING, Ticket
 from paceline.api.ray_jobs import RayJobs
 from paceline.search.spec.study_spec import parse_spec
-from paceline.search.storage.status import LEASE, Driver, Status
+from paceline.search.storage.status import LEASE, DriverProcess, Status
 from tests.api.stand_in import RAY_TOKEN, SPEC, new_service
 from tests.search import written
 
@@ -21,7 +21,7 @@ def queue(service, *names, **fields):
 
 
 def run_elsewhere(study, since):
-    driver = Driver(token="token", machine="another", pid=1)
+    driver = DriverProcess(token="token", machine="another", pid=1)
     study.set("status", Status(state="running", driver=driver, beat=time.time() - since).model_dump())
 
 

@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from paceline.api.embedded import resident
-from paceline.api.embedded.stack import running_stack
+from paceline.api.embedded.servers import running_servers
 from paceline.models.errors import InputError
 from tests.processes import until
 
@@ -33,5 +33,5 @@ def test_a_resident_that_cannot_start_points_to_its_log_and_a_stale_record_is_no
 
 
 def test_a_second_service_on_one_home_is_refused():
-    with resident.service_lock(), pytest.raises(InputError, match="another `paceline serve`"), running_stack():
+    with resident.service_lock(), pytest.raises(InputError, match="another `paceline serve`"), running_servers():
         pass

@@ -18,7 +18,7 @@ from ray._private import services
 from ray._private.utils import get_num_cpus
 
 from paceline.api.embedded.resident import is_alive
-from paceline.api.embedded.stack import running_stack
+from paceline.api.embedded.servers import running_servers
 from paceline.api.listening import listen
 from paceline.models.data.loading import load
 from paceline.models.errors import InputError
@@ -250,11 +250,15 @@ def test_configured_servers_are_used_and_links_hold_no_password(monkeypatch, job
     monkeypatch.setenv("RAY_ADDRESS", jobs_api.url)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://user:password@mlflow.test:5000/")
     monkeypatch.delenv("PACELINE_MLFLOW_URL", raising=False)
-    with running_stack() as stack:
-        assert (stack.jobs.address, stack.mlflow_url, stack.head) == (jobs_api.url, "http://mlflow.test:5000", None)
+    with running_servers() as servers:
+        assert (servers.jobs.address, servers.mlflow_url, servers.head) == (
+            jobs_api.url,
+            "http://mlflow.test:5000",
+            None,
+        )
     monkeypatch.setenv("PACELINE_MLFLOW_URL", "https://public.test/mlflow/")
-    with running_stack() as stack:
-        assert stack.mlflow_url == "https://public.test/mlflow"
+    with running_servers() as servers:
+        assert servers.mlflow_url == "https://public.test/mlflow"
     assert not home.exists()
 
 
@@ -262,5 +266,5 @@ def test_bad_settings_are_named_before_anything_starts(monkeypatch):
     with listen("127.0.0.1", 0) as taken, pytest.raises(InputError, match="cannot listen"):
         listen(*taken.getsockname())
     monkeypatch.setenv("RAY_ADDRESS", "auto")
-    with pytest.raises(InputError, match="RAY_ADDRESS: give the Jobs API's address"), running_stack():
+    with pytest.raises(InputError, match="RAY_ADDRESS: give the Jobs API's address"), running_servers():
         pass

@@ -63,7 +63,7 @@ def main():
     torch.set_num_threads(1)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     kinds = [engines.Stacked, engines.Streams] if device.type == "cuda" else [engines.Stacked]
-    methods = [(engines.Members, 1), (engines.ChannelsLastMembers, 1)]
+    methods = [(engines.OneByOne, 1), (engines.ChannelsLastOneByOne, 1)]
     methods += [(kind, slots) for kind in kinds for slots in options.slots]
     print(f"Speed-up of a member's step over plain PyTorch, on the {device.type}")
     for name in options.models:

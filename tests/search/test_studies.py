@@ -14,7 +14,7 @@ from optuna.storages.journal import JournalFileBackend
 
 from paceline.search.driver.lease import Lease, LeaseLost, await_vacancy
 from paceline.search.errors import redact
-from paceline.search.storage.status import LEASE, Driver, Status
+from paceline.search.storage.status import LEASE, DriverProcess, Status
 from paceline.search.studies import Conflict, Studies, UnknownStudy
 from tests.search.simulation import Simulation, spec_of
 
@@ -124,7 +124,7 @@ def test_replaced_driver_is_fenced_out():
 
 def test_study_whose_lease_ran_out_reads_as_interrupted_with_no_trial_running():
     study = Simulation(spec_of()).run(steps=1).study
-    status = Status(state="running", driver=Driver(token="t", machine="elsewhere", pid=1), beat=time.time())
+    status = Status(state="running", driver=DriverProcess(token="t", machine="elsewhere", pid=1), beat=time.time())
     study.set("status", status.model_dump(mode="json"))
     assert {trial.state for trial in study.trials()} == {"running"}
     study.set("status", status.model_dump(mode="json") | {"beat": time.time() - LEASE})

@@ -5,7 +5,7 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution
 from optuna.trial import TrialState
 
 from paceline.search.spec.study_spec import parse_spec
-from paceline.search.storage.status import Driver, Status
+from paceline.search.storage.status import DriverProcess, Status
 from paceline.search.studies import Studies
 
 RANGES = {"eta": FloatDistribution(0.01, 0.5, log=True), "p_s": FloatDistribution(0, 1)}
@@ -18,7 +18,7 @@ def admit(name="demo", studies=None, **fields):
 
 
 def set_state(study, state, reason=None):
-    driver = Driver.this_process("token") if state == "running" else None
+    driver = DriverProcess.this_process("token") if state == "running" else None
     study.set_status(Status(state=state, reason=reason, driver=driver))
 
 

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load, save
 
 from paceline.models import masks, registry
-from paceline.models.custom.engines import ChannelsLastMembers, Members, Stacked, Streams
+from paceline.models.custom.engines import ChannelsLastOneByOne, OneByOne, Stacked, Streams
 from paceline.models.data.dataset import Dataset, Schema
 from paceline.models.device import without_tf32
 from paceline.models.engine import OPTIMIZER
@@ -122,7 +122,7 @@ def gpu(*values):
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
 @pytest.mark.parametrize("name", SMALL)
 @pytest.mark.parametrize(
-    ("kind", "device"), [(Stacked, "cpu"), (ChannelsLastMembers, "cpu"), gpu(Stacked), gpu(Streams)]
+    ("kind", "device"), [(Stacked, "cpu"), (ChannelsLastOneByOne, "cpu"), gpu(Stacked), gpu(Streams)]
 )
 def test_lock_step_equals_alone_through_a_refill_and_beside_nan(monkeypatch, name, optimizer, kind, device):
     model, data = registry.find(f"benchmark_nets.py:{name}", EXAMPLES), make_data(device=torch.device(device))
@@ -244,7 +244,7 @@ def test_module_that_cannot_be_stacked_trains_says_why_and_resumes_exactly(tmp_p
     assert_as_alone(cohort, 1)
 
 
-@pytest.mark.parametrize("kind", [Stacked, Members])
+@pytest.mark.parametrize("kind", [Stacked, OneByOne])
 def test_resume_in_another_slot_is_exact(monkeypatch, kind):
     model, data = registry.find("benchmark_nets.py:cnn", EXAMPLES), make_data()
     force(monkeypatch, model, kind)
@@ -287,7 +287,7 @@ def test_maps_flattened_by_view_train_as_written(tmp_path, flatten, fast):
     assert_as_alone(cohort, 0)
 
 
-@pytest.mark.parametrize("kind", [Stacked, Members])
+@pytest.mark.parametrize("kind", [Stacked, OneByOne])
 def test_global_layer_is_copied_for_each_member(tmp_path, monkeypatch, kind):
     model = own(
         tmp_path,

@@ -10,7 +10,7 @@ from paceline.models.sresnet import SResNetModel
 from paceline.models.training import heads
 from paceline.models.training.cohort import Cohort
 from paceline.search.tools import reproduce as module
-from paceline.search.tools.reproduce import PAPERS, Row, Table, reproduce
+from paceline.search.tools.reproduce import PAPERS, Comparison, Row, reproduce
 from tests.models import trained
 
 SMALL = {
@@ -104,7 +104,7 @@ def test_table_shows_percentages_and_labels_only_shortened_rows():
         Row("ResNet", 0.0334, 0.031, None, 1, 0, 100, 100, "softmax"),
         Row("SVM", 0.0234, 0.025, 0.0012, 7, 1, 5, 100, "svm@0.01"),
     )
-    assert Table("USPS", "CPU, 2 threads", rows).render().splitlines() == [
+    assert Comparison("USPS", "CPU, 2 threads", rows).render().splitlines() == [
         "USPS",
         "",
         "Test error, %  Paper  Ours         Seeds               Epochs                  SVM's C",

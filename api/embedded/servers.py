@@ -24,7 +24,7 @@ _NOT_INHERITED = ("PACELINE_TOKEN", "RAY_AUTH_TOKEN")
 
 
 @dataclass(frozen=True)
-class Stack:
+class Servers:
     jobs: RayJobs
     mlflow_url: str | None  # for browsers
     ui: Resident | None  # MLflow's, if it is local
@@ -33,7 +33,7 @@ class Stack:
 
 
 @contextmanager
-def running_stack() -> Iterator[Stack]:
+def running_servers() -> Iterator[Servers]:
     address, tracking = os.environ.get("RAY_ADDRESS"), urlsplit(tracking_uri())
     if address and not address.startswith(("http://", "https://")):
         raise InputError(f"RAY_ADDRESS: give the Jobs API's address, such as http://head:8265, not {redact(address)}")
@@ -58,7 +58,7 @@ def running_stack() -> Iterator[Stack]:
         if ui := resident("mlflow_ui", {}) if runs_ui else None:
             mlflow_url = mlflow_url or ui.address()
         if address:
-            yield Stack(RayJobs(address, ray_token()), mlflow_url, ui)
+            yield Servers(RayJobs(address, ray_token()), mlflow_url, ui)
             return
         token_file = folder() / "ray-token"
         token = kept_token(token_file)
@@ -69,4 +69,4 @@ def running_stack() -> Iterator[Stack]:
             "RAY_JOB_STOP_WAIT_TIME_S": str(STOP_WAIT),
         }
         head = resident("ray_head", variables)
-        yield Stack(RayJobs(head.address(), token, sys.executable), mlflow_url, ui, head, token_file)
+        yield Servers(RayJobs(head.address(), token, sys.executable), mlflow_url, ui, head, token_file)
