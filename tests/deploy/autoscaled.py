@@ -60,9 +60,9 @@ if __name__ == "__main__":
     start_head()
     ray.init("auto", log_to_driver=False)
     nodes.NODE_SECONDS = 1
-    nodes.SILENT_SECONDS = 4
     outcomes = [outcome(threads=2), outcome(threads=3), outcome()]
     for process in psutil.process_iter(["cmdline"]):  # of this process namespace alone
         if any(word.endswith("autoscaler/v2/monitor.py") for word in process.info["cmdline"]):
             process.kill()
+    nodes.SILENT_SECONDS = 4
     print(json.dumps([*outcomes, outcome(threads=2)]))
