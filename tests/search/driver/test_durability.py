@@ -67,11 +67,12 @@ def test_full_disk_and_absent_mlflow_are_named_and_the_study_resumes(tmp_path, s
         summary = full.result(1)
         assert "Traceback" not in full.stderr and "MLflow is behind" in full.stderr
     assert summary["state"] == "failed" and os.strerror(errno.ENOSPC) in summary["reason"]
-    trials = full.study.trials()
+    ended = [trial for trial in full.study.trials() if trial.finished]  # all, unless a checkpoint fell due first
 
     (small_disk / "ballast").unlink()
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     with Run(spec, tmp_path) as resumed:
         assert resumed.result()["best"]["test_error"]["seeds"] == 1
-    assert resumed.study.trials() == trials
+    trials = resumed.study.trials()
+    assert [trial.state for trial in trials] == ["complete"] * 4 and all(trial in trials for trial in ended)
     assert_mirrored(resumed.study)
