@@ -68,6 +68,7 @@ def crown(made, classes=tuple(range(10))):
     best = {
         "confirmed": leaders[0],
         "head": "softmax",
+        "heads": {},
         "leaders": leaders,
         "runner_up": leaders[1] | {"within_noise": True},
         "test_error": test_error | {"classes": list(classes), "confusion": confusion},

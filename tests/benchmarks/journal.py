@@ -35,7 +35,8 @@ def measure(folder, trials):
     subprocess.run([sys.executable, "-c", FILL.format(trials)], check=True)
     return {
         "The file": f"{journal.stat().st_size / 1e6:.1f} MB",
-        "`paceline list`": cost(*PACELINE, "list"),
+        "The first `paceline list`": cost(*PACELINE, "list"),
+        "A later one": cost(*PACELINE, "list"),
         "Optuna lists the studies": cost(sys.executable, "-c", PEER.format(str(journal))),
         "`paceline show` of a small study": cost(*PACELINE, "show", "small"),
         "`paceline run` of a tiny study": cost(*PACELINE, "run", spec),
