@@ -5,7 +5,6 @@ import threading
 import time
 from contextlib import suppress
 
-from paceline.api.dispatch import Ticket
 from paceline.api.service import Service
 from paceline.models.errors import InputError
 from paceline.search.errors import redact
@@ -52,9 +51,9 @@ def mirror_idle_studies(studies: list[Study], closing: threading.Event) -> str |
 
 
 def _is_behind(study: Study) -> bool:
-    attrs, status, ticket = study.attrs(), study.status(), Ticket.of(study)
-    if "origin" not in attrs or (attrs.get("mlflow") or {}).get("caught_up"):
+    record, status = study.record(), study.status()
+    if not record.origin or (record.mlflow and record.mlflow.caught_up):
         return False
     # A driver's own mirror works on for a while after the last status.
-    quiet = time.time() - status.beat > MIRROR_EVERY and (ticket is None or ticket.stage == "closed")
+    quiet = time.time() - status.beat > MIRROR_EVERY and (record.job is None or record.job.stage == "closed")
     return quiet and status.state not in ("queued", "running")

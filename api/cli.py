@@ -9,7 +9,6 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,6 +19,12 @@ if TYPE_CHECKING:
     from paceline.search.spec.study_spec import StudySpec
 
 FAILED, BAD_INPUT, STOPPED = 1, 2, 130
+
+
+def _json(value: object) -> str:
+    from pydantic_core import to_jsonable_python
+
+    return json.dumps(to_jsonable_python(value))
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -35,13 +40,13 @@ def _run(args: argparse.Namespace) -> int:
         atexit.register(gc.freeze)  # saves half a second
     # Standard output is for the result alone, whatever Ray or a user's model prints.
     with catch_signals() as (stop, _), redirect_stdout(sys.stderr), report.live(spec.name):
-        summary = run(spec, folder=folder, stop=stop).summary
-    print(json.dumps(summary) if args.json else report.describe(summary), flush=True)
-    if summary["state"] == "stopped":
+        summary = run(spec, folder=folder, stop=stop).details
+    print(_json(summary) if args.json else report.describe(summary), flush=True)
+    if summary.state == "stopped":
         os._exit(STOPPED)  # without waiting for work that was cut short
-    if summary["state"] == "failed" and args.json:
-        print(f"paceline: {summary['reason']}", file=sys.stderr)
-    return FAILED if summary["state"] == "failed" else 0
+    if summary.state == "failed" and args.json:
+        print(f"paceline: {summary.reason}", file=sys.stderr)
+    return FAILED if summary.state == "failed" else 0
 
 
 def _dry_run(spec: StudySpec, folder: Path, as_json: bool) -> int:
@@ -55,7 +60,7 @@ def _dry_run(spec: StudySpec, folder: Path, as_json: bool) -> int:
     except StudyFailed as error:
         print(f"paceline: {spec.name} could not run: {error}", file=sys.stderr)
         return FAILED
-    print(json.dumps(asdict(forecast)) if as_json else report.forecast(forecast))
+    print(_json(forecast) if as_json else report.forecast(forecast))
     return 0
 
 
@@ -65,7 +70,7 @@ def _doctor(args: argparse.Namespace) -> int:
 
     with redirect_stdout(sys.stderr):
         diagnosis = diagnose()
-    print(json.dumps(asdict(diagnosis)) if args.json else report.diagnosis(diagnosis))
+    print(_json(diagnosis) if args.json else report.diagnosis(diagnosis))
     return 0 if diagnosis.ok else FAILED
 
 
@@ -82,7 +87,7 @@ def _list(args: argparse.Namespace) -> int:
             summaries.append(summarise(study))
         except InputError as error:
             print(f"paceline: {error}", file=sys.stderr)
-    print(json.dumps(summaries) if args.json else report.overview(summaries))
+    print(_json(summaries) if args.json else report.overview(summaries))
     return 0
 
 
@@ -90,8 +95,8 @@ def _show(args: argparse.Namespace) -> int:
     from paceline.api import report
     from paceline.search.results.result import load
 
-    summary = load(args.name).summary
-    print(json.dumps(summary) if args.json else report.describe(summary))
+    summary = load(args.name).details
+    print(_json(summary) if args.json else report.describe(summary))
     return 0
 
 
@@ -104,11 +109,11 @@ def _rerun(args: argparse.Namespace) -> int:
     from paceline.search.tools.rerun import find_trial, rerun
 
     trial, objective = find_trial(study, args.trial), study.spec.objective[0]
-    recorded = trial.curve.get(objective, [])
+    recorded, origin = trial.curve.get(objective, []), study.record().origin
     try:
         for epoch, metrics in enumerate(rerun(study, trial), 1):
             line = "  ".join(
-                f"{name} {report.figure(name, value, study.attrs()['origin']['task'])}"
+                f"{name} {report.figure(name, value, origin.task if origin else None)}"
                 for name, value in metrics.items()
                 if name != "parameters"
             )
@@ -133,9 +138,10 @@ def _predict(args: argparse.Namespace) -> int:
 
 
 def _reproduce(args: argparse.Namespace) -> int:
+    from paceline.api import report
     from paceline.search.tools.reproduce import reproduce
 
-    print(reproduce(args.paper, args.seeds, args.epochs, args.only).render())
+    print(report.comparison(reproduce(args.paper, args.seeds, args.epochs, args.only)))
     return 0
 
 

@@ -9,15 +9,14 @@ import os
 import threading
 import time
 from contextlib import suppress
-from typing import Any, Literal
-
-from pydantic import BaseModel
+from typing import Any
 
 from paceline.api.ray_jobs import STOP_WAIT, ClusterError, Job, RayJobs
 from paceline.models.errors import InputError
 from paceline.models.home import home
 from paceline.search.errors import redact
 from paceline.search.spec.study_spec import StudySpec, parse_spec
+from paceline.search.storage.record import Ticket
 from paceline.search.storage.status import Status
 from paceline.search.studies import Conflict, Studies, Study, UnknownStudy, extends
 
@@ -27,18 +26,6 @@ NEVER_STARTED = 600.0  # seconds after which a study with neither a job nor a dr
 LOG_FILE, LOG_CHARACTERS = "job.log", 1_000_000
 
 log = logging.getLogger(__name__)
-
-
-class Ticket(BaseModel, frozen=True):
-    id: str
-    attempt: int
-    queued: float  # Unix time: its place in the queue
-    stage: Literal["waiting", "submitted", "closed"] = "waiting"
-
-    @classmethod
-    def of(cls, study: Study) -> Ticket | None:
-        stored = study.attrs().get("job")
-        return cls.model_validate(stored) if stored else None
 
 
 def is_waiting(status: Status) -> bool:
@@ -59,12 +46,12 @@ class Dispatcher:
                 if extends(self._studies.get(spec.name).spec, spec):
                     raise Conflict(f"study {spec.name} has a smaller budget; POST to /studies/{spec.name}/resume")
             study = self._studies.admit(spec)
-            if not Ticket.of(study) and is_waiting(study.status()):
+            if not study.record().job and is_waiting(study.status()):
                 self._enqueue(study)
 
     def resume(self, study: Study, budget: dict[str, Any]) -> None:
         with self._writing:
-            stored, state = study.attrs()["spec"], study.status().state
+            stored, state = study.record().spec, study.status().state
             spec = parse_spec(stored | {"budget": stored["budget"] | budget})
             raised = extends(study.spec, spec)
             if state in ("queued", "running"):
@@ -77,7 +64,7 @@ class Dispatcher:
 
     def stop(self, study: Study) -> None:
         with self._writing:
-            starting, ticket = is_waiting(study.status()), Ticket.of(study)
+            starting, ticket = is_waiting(study.status()), study.record().job
             study.request_stop()
         if starting:  # no driver yet that would see the request
             self._end_job(ticket)
@@ -85,13 +72,13 @@ class Dispatcher:
     def delete(self, study: Study) -> None:
         if not study.status().driven:
             self.stop(study)
-            self._end_job(Ticket.of(study))  # or it would write the study again
+            self._end_job(study.record().job)  # or it would write the study again
         with self._writing:
             study.delete()
 
     def logs(self, study: Study) -> str:
         """The output of the study's last job. The store keeps it, since Ray's copy goes with the cluster."""
-        ticket = Ticket.of(study)
+        ticket = study.record().job
         if ticket and ticket.stage == "submitted":
             return self._job_log(ticket)
         return (study.store.get(LOG_FILE) or b"").decode()
@@ -128,10 +115,10 @@ class Dispatcher:
                 self._enqueue(study, ticket.queued)
 
     def _enqueue(self, study: Study, since: float | None = None) -> None:
-        last = Ticket.of(study)
+        last = study.record().job
         attempt = last.attempt + 1 if last else 1
-        job_id = f"paceline-{study.attrs()['identity']['id']}-{attempt}"
-        study.set("job", Ticket(id=job_id, attempt=attempt, queued=since or time.time()).model_dump())
+        job_id = f"paceline-{study.record().identity.id}-{attempt}"
+        study.set("job", Ticket(id=job_id, attempt=attempt, queued=since or time.time()))
         study.set_status(study.status().ended("queued", "waiting for its turn"))
         study.sync()
         self.changed.set()
@@ -141,11 +128,11 @@ class Dispatcher:
         found = []
         for study in self._studies.all():
             with suppress(InputError), self._writing:  # deleted meanwhile, or of a newer format
-                attrs = study.attrs()
-                if "job" in attrs:
-                    if (ticket := Ticket.model_validate(attrs["job"])).stage != "closed":
-                        found.append((study, ticket))
-                elif "status" not in attrs and time.time() - attrs["identity"]["created"] > NEVER_STARTED:
+                record = study.record()
+                if record.job:
+                    if record.job.stage != "closed":
+                        found.append((study, record.job))
+                elif not record.status and time.time() - record.identity.created > NEVER_STARTED:
                     study.set_status(Status().ended("failed", "it was created but never started; resume it"))
         return sorted(found, key=lambda pair: pair[1].queued)
 
@@ -163,7 +150,7 @@ class Dispatcher:
                 if not self._explain(study, ticket, "starting its Ray job"):
                     return
                 if ticket.stage == "waiting":
-                    study.set("job", ticket.model_dump() | {"stage": "submitted"})
+                    study.set("job", ticket.model_copy(update={"stage": "submitted"}))
             self._jobs.submit(ticket.id, "paceline.api.job", variables)
         except ClusterError as error:
             self._explain(study, ticket, str(error))
@@ -187,15 +174,15 @@ class Dispatcher:
         with self._writing:
             if not self._is_current(study, ticket):
                 return
-            last_word = Status.model_validate(study.attrs().get("status", {}))
+            last_word = study.record().status or Status()
             if job and last_word.state in ("queued", "running") and not last_word.driven:
                 reason = self._jobs.hide_token(redact(_cause(job)))
                 log.warning("study %s: %s", study.name, reason)
                 study.set_status(last_word.ended("stopped" if job.status == "STOPPED" else "failed", reason))
-            study.set("job", ticket.model_dump() | {"stage": "closed"})
+            study.set("job", ticket.model_copy(update={"stage": "closed"}))
 
     def _is_current(self, study: Study, ticket: Ticket) -> bool:
-        return study.attrs().get("job", {}).get("id") == ticket.id
+        return (current := study.record().job) is not None and current.id == ticket.id
 
     def _end_job(self, ticket: Ticket | None) -> None:
         if ticket and ticket.stage == "submitted":

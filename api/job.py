@@ -4,7 +4,7 @@ import os
 import sys
 
 from paceline import search
-from paceline.api.dispatch import JOB_VARIABLE, STUDY_VARIABLE, Ticket, is_waiting
+from paceline.api.dispatch import JOB_VARIABLE, STUDY_VARIABLE, is_waiting
 from paceline.api.rules import permit
 from paceline.models.errors import InputError
 from paceline.models.home import data_dir, restore_home
@@ -14,7 +14,7 @@ from paceline.search.studies import Studies, Study, UnknownStudy
 
 def _wanted(study: Study) -> bool:
     """False once the study was stopped, given another job or taken over from the command line."""
-    ticket = Ticket.of(study)
+    ticket = study.record().job
     return ticket is not None and ticket.id == os.environ[JOB_VARIABLE] and is_waiting(study.status())
 
 

@@ -2,13 +2,14 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any, get_args
+from collections.abc import Iterator, Sequence
+from typing import get_args
 
 from prometheus_client import Histogram, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from paceline.search.results.summary import Summary
 from paceline.search.storage.status import StudyState
 
 _GAUGES = {
@@ -40,7 +41,7 @@ class Timed:
 
 
 class Scrape:
-    def __init__(self, summaries: list[dict[str, Any]], requests: Histogram) -> None:
+    def __init__(self, summaries: Sequence[Summary], requests: Histogram) -> None:
         self._summaries, self._requests = summaries, requests
 
     def text(self) -> bytes:
@@ -48,17 +49,17 @@ class Scrape:
 
     def collect(self) -> Iterator[Metric]:
         studies = GaugeMetricFamily("paceline_studies", "Studies in each state", labels=["state"])
-        states = Counter(summary["state"] for summary in self._summaries)
+        states = Counter(summary.state for summary in self._summaries)
         for state in get_args(StudyState):
             studies.add_metric([state], states[state])
         trials = GaugeMetricFamily("paceline_trials", "Trials in each state", labels=["study", "state"])
         best = GaugeMetricFamily("paceline_study_best_value", "First objective of the best trial", labels=["study"])
         gauges = {key: GaugeMetricFamily(*about, labels=["study"]) for key, about in _GAUGES.items()}
         for summary in self._summaries:
-            for state, count in summary["counts"].items():
-                trials.add_metric([summary["name"], state], count)
-            values = [(gauge, summary[key]) for key, gauge in gauges.items()]
-            for gauge, value in [*values, (best, (summary["best"] or {}).get("value"))]:
+            for state, count in summary.counts.items():
+                trials.add_metric([summary.name, state], count)
+            values = [(gauge, getattr(summary, key)) for key, gauge in gauges.items()]
+            for gauge, value in [*values, (best, summary.best.value if summary.best else None)]:
                 if value is not None:
-                    gauge.add_metric([summary["name"]], value)
+                    gauge.add_metric([summary.name], value)
         yield from (studies, trials, best, *gauges.values(), *self._requests.collect())

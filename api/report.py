@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from paceline.search.results.summary import summarise
+from paceline.search.results.summary import Scored, Summary, summarise
+from paceline.search.storage.record import DataReading, Origin, Spread
 from paceline.search.studies import Studies
 
 if TYPE_CHECKING:
     from paceline.search.tools.doctor import Diagnosis
     from paceline.search.tools.dry_run import Forecast
+    from paceline.search.tools.reproduce import Comparison
 
-Summary = dict[str, Any]
 LOG_SECONDS = 5.0  # between progress lines, where they cannot overwrite each other
 
 
@@ -32,9 +33,9 @@ def figure(name: str, value: Any, task: str | None = None) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def _spread(name: str, figures: dict[str, Any], task: str | None) -> str:
-    spread = "" if figures["sd"] is None else f" ± {figure(name, figures['sd'], task)}"
-    return f"{figure(name, figures['mean'], task)}{spread} over {figures['seeds']} seed{'s' * (figures['seeds'] > 1)}"
+def _spread(name: str, figures: Spread, task: str | None) -> str:
+    spread = "" if figures.sd is None else f" ± {figure(name, figures.sd, task)}"
+    return f"{figure(name, figures.mean, task)}{spread} over {figures.seeds} seed{'s' * (figures.seeds > 1)}"
 
 
 def _duration(seconds: float) -> str:
@@ -42,7 +43,7 @@ def _duration(seconds: float) -> str:
 
 
 def _counts(summary: Summary) -> str:
-    return ", ".join(f"{count} {state}" for state, count in summary["counts"].items() if count) or "none yet"
+    return ", ".join(f"{count} {state}" for state, count in summary.counts.items() if count) or "none yet"
 
 
 def _table(rows: Sequence[Sequence[Any]], right: bool = False) -> list[str]:
@@ -51,22 +52,22 @@ def _table(rows: Sequence[Sequence[Any]], right: bool = False) -> list[str]:
     return ["  ".join(align(str(cell), size) for cell, size in zip(row, widths, strict=True)).rstrip() for row in rows]
 
 
-def _scores(summary: Summary, trial: dict[str, Any]) -> str:
-    names = dict.fromkeys([*summary["objective"], "val_error"])
-    return ", ".join(f"{name} {figure(name, trial['metrics'].get(name), summary['task'])}" for name in names)
+def _scores(summary: Summary, trial: Scored) -> str:
+    names = dict.fromkeys([*summary.objective, "val_error"])
+    return ", ".join(f"{name} {figure(name, trial.metrics.get(name), summary.task)}" for name in names)
 
 
-def _data(task: str | None, reading: dict[str, Any] | None) -> list[tuple[str, str]]:
+def _data(task: str | None, reading: DataReading | None) -> list[tuple[str, str]]:
     """What a user's files were taken for."""
     if not reading:
         return []
-    sizes = ", ".join(f"{count:,} {split}" for split, count in reading["rows"].items())
-    rows = [("Data", f"{task}{' of ' * bool(reading['label'])}{', '.join(reading['label'])}; rows: {sizes}")]
-    if reading["columns"]:
-        rows.append(("Columns", _some(reading["columns"])))
-    for reason in dict.fromkeys(reading["left_out"].values()):
+    sizes = ", ".join(f"{count:,} {split}" for split, count in reading.rows.items())
+    rows = [("Data", f"{task}{' of ' * bool(reading.label)}{', '.join(reading.label)}; rows: {sizes}")]
+    if reading.columns:
+        rows.append(("Columns", _some(reading.columns)))
+    for reason in dict.fromkeys(reading.left_out.values()):
         rows.append(
-            ("Left out", f"{_some([name for name, why in reading['left_out'].items() if why == reason])} ({reason})")
+            ("Left out", f"{_some([name for name, why in reading.left_out.items() if why == reason])} ({reason})")
         )
     return rows
 
@@ -76,53 +77,65 @@ def _some(names: Sequence[str]) -> str:
 
 
 def describe(summary: Summary) -> str:
-    task, best, objective = summary["task"], summary["best"], summary["objective"][0]
-    rows = [
-        ("Study", f"{summary['name']}: {summary['state']}" + (f" ({summary['reason']})" if summary["reason"] else ""))
-    ]
-    rows += [*_data(task, summary["data"]), ("Trials", _counts(summary))]
-    if summary["engine"]:
-        rows.append(
-            ("Trained", f"{summary['epochs']} epochs in {_duration(summary['elapsed'])}, {summary['engine']} engine")
-        )
-    rows += [("Note", note) for note in summary["notes"]]
-    if (baseline := summary["baseline"]) and baseline["state"] == "complete":
-        rows.append(("Baseline", f"trial {baseline['number']}: {_scores(summary, baseline)}"))
+    task, best, objective = summary.task, summary.best, summary.objective[0]
+    rows = [("Study", f"{summary.name}: {summary.state}" + (f" ({summary.reason})" if summary.reason else ""))]
+    rows += [*_data(task, summary.data), ("Trials", _counts(summary))]
+    if summary.engine:
+        rows.append(("Trained", f"{summary.epochs} epochs in {_duration(summary.elapsed)}, {summary.engine} engine"))
+    rows += [("Note", note) for note in summary.notes]
+    if (baseline := summary.baseline) and baseline.state == "complete":
+        rows.append(("Baseline", f"trial {baseline.number}: {_scores(summary, baseline)}"))
     if best:
-        rows.append(("Winner" if "confirmed" in best else "Best", f"trial {best['number']}: {_scores(summary, best)}"))
-        rows.append(("Settings", ", ".join(f"{name} {figure('', value)}" for name, value in best["params"].items())))
-    if best and "confirmed" in best:
-        rows.append(("Confirmed", f"{objective} {_spread(objective, best['confirmed'], task)}"))
-        if second := best["runner_up"]:
-            verdict = "within noise of the winner" if second["within_noise"] else "clearly behind"
-            rows.append(("Runner-up", f"trial {second['number']}: {_spread(objective, second, task)}, {verdict}"))
-        if best["heads"]:
-            rows.append(("Head", best["head"]))
-        test, label = best["test_error"], "Test RMSE" if task == "regression" else "Test error"
+        rows.append(("Winner" if summary.winner else "Best", f"trial {best.number}: {_scores(summary, best)}"))
+        rows.append(("Settings", ", ".join(f"{name} {figure('', value)}" for name, value in best.params.items())))
+    if winner := summary.winner:
+        rows.append(("Confirmed", f"{objective} {_spread(objective, winner.confirmed, task)}"))
+        if second := winner.runner_up:
+            verdict = "within noise of the winner" if second.within_noise else "clearly behind"
+            rows.append(("Runner-up", f"trial {second.number}: {_spread(objective, second, task)}, {verdict}"))
+        if winner.heads:
+            rows.append(("Head", winner.head))
+        test, label = winner.test_error, "Test RMSE" if task == "regression" else "Test error"
         rows.append(
-            (label, f"{_spread('test_error', test, task)}; ensemble {figure('test_error', test['ensemble'], task)}")
+            (label, f"{_spread('test_error', test, task)}; ensemble {figure('test_error', test.ensemble, task)}")
         )
-    if summary["test_reads"] > 1:
-        rows.append(("Note", f"the test split has been read {summary['test_reads']} times"))
-    if summary["has_model"]:
-        registered = (summary["mlflow"] or {}).get("model")
+    if summary.test_reads > 1:
+        rows.append(("Note", f"the test split has been read {summary.test_reads} times"))
+    if summary.has_model:
+        registered = summary.mlflow and summary.mlflow.model
         rows.append(
-            ("Model", f"paceline predict {summary['name']} FILE" + (f"; in MLflow, {registered}" if registered else ""))
+            ("Model", f"paceline predict {summary.name} FILE" + (f"; in MLflow, {registered}" if registered else ""))
         )
-    if summary["state"] == "stopped":
+    if summary.state == "stopped":
         rows.append(("Next", "run it again to go on"))
     lines = _table(rows)
-    if summary["pareto"]:
-        lines += ["", "Pareto front", *(f"  trial {t['number']}: {_scores(summary, t)}" for t in summary["pareto"])]
-    test = (best or {}).get("test_error") or {}
-    if 0 < len(test.get("classes", ())) <= 20:
-        matrix = [[label, *row] for label, row in zip(test["classes"], test["confusion"], strict=True)]
+    if summary.pareto:
+        lines += ["", "Pareto front", *(f"  trial {t.number}: {_scores(summary, t)}" for t in summary.pareto)]
+    if winner and (test := winner.test_error).classes and test.confusion and len(test.classes) <= 20:
+        matrix = [[label, *row] for label, row in zip(test.classes, test.confusion, strict=True)]
         lines += [
             "",
             "Confusion matrix of the ensemble (rows are true labels)",
-            *_table([["", *test["classes"]], *matrix], True),
+            *_table([["", *test.classes], *matrix], True),
         ]
     return "\n".join(lines)
+
+
+def comparison(found: Comparison) -> str:
+    rows = [("Test error, %", "Paper", "Ours", "Seeds", "Epochs", "SVM's C")]
+    rows += [
+        (
+            row.name,
+            "" if row.paper is None else f"{100 * row.paper:.2f}",
+            f"{100 * row.mean:.2f}" + ("" if row.sd is None else f" ± {100 * row.sd:.2f}"),
+            f"{row.seeds}" + (f" (and {row.diverged} diverged)" if row.diverged else ""),
+            f"{row.epochs}" + (f" (shortened from {row.full_epochs})" if row.epochs < row.full_epochs else ""),
+            row.head.partition("@")[2],
+        )
+        for row in found.rows
+    ]
+    filled = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    return "\n".join([found.title, "", *_table(list(zip(*filled, strict=True))), "", f"Hardware: {found.hardware}"])
 
 
 def overview(summaries: list[Summary]) -> str:
@@ -130,10 +143,10 @@ def overview(summaries: list[Summary]) -> str:
         return "No studies yet. Try: paceline run digits"
     rows = [("NAME", "STATE", "TRIALS", "BEST", "TEST ERROR")]
     for summary in summaries:
-        best, objective, task = summary["best"] or {}, summary["objective"][0], summary["task"]
-        score = f"{objective} {figure(objective, best['value'], task)}" if best else "-"
-        test = figure("test_error", (best.get("test_error") or {}).get("mean"), task)
-        rows.append((summary["name"], summary["state"], str(sum(summary["counts"].values())), score, test))
+        best, objective, task = summary.best, summary.objective[0], summary.task
+        score = f"{objective} {figure(objective, best.value, task)}" if best else "-"
+        test = figure("test_error", summary.winner and summary.winner.test_error.mean, task)
+        rows.append((summary.name, summary.state, str(sum(summary.counts.values())), score, test))
     return "\n".join(_table(rows))
 
 
@@ -172,15 +185,13 @@ def diagnosis(found: Diagnosis) -> str:
 
 
 def _progress_line(summary: Summary) -> str:
-    if summary["reason"]:
-        return summary["reason"]
-    parts = [f"{summary['phase'] or summary['state']}: {_counts(summary)}"]
-    if best := summary["best"]:
-        parts.append(
-            f"best {summary['objective'][0]} {figure(summary['objective'][0], best['value'], summary['task'])}"
-        )
-    if summary["time_left"] is not None:
-        parts.append(f"{summary['rate']:g} epochs/s, {_duration(summary['time_left'])} left")
+    if summary.reason:
+        return summary.reason
+    parts = [f"{summary.phase or summary.state}: {_counts(summary)}"]
+    if best := summary.best:
+        parts.append(f"best {summary.objective[0]} {figure(summary.objective[0], best.value, summary.task)}")
+    if summary.time_left is not None:
+        parts.append(f"{summary.rate:g} epochs/s, {_duration(summary.time_left)} left")
     return " | ".join(parts)
 
 
@@ -204,16 +215,16 @@ def live(name: str) -> Iterator[None]:
                 continue
             if not shown:
                 rows = [
-                    *_data(summary["task"], summary["data"]),
-                    *(("Note", note) for note in study.attrs()["origin"].get("notes", ())),
+                    *_data(summary.task, summary.data),
+                    *(("Note", note) for note in (study.record().origin or Origin()).notes),
                 ]
                 print(*_table(rows), sep="\n", end="\n" * bool(rows), file=sys.stderr, flush=True)
             line = _progress_line(summary)
             if console.is_terminal:
                 bar.start()
-                bar.update(task, completed=summary["progress"], description=line, refresh=True)
+                bar.update(task, completed=summary.progress, description=line, refresh=True)
             elif line != shown:
-                print(f"{summary['progress']:4.0%} {line}", file=sys.stderr, flush=True)
+                print(f"{summary.progress:4.0%} {line}", file=sys.stderr, flush=True)
             shown = line
         if console.is_terminal:
             bar.stop()

@@ -2,10 +2,10 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
+from paceline.search.results.summary import Summary
 from paceline.search.spec.study_spec import Budget, Section
-from paceline.search.storage.status import StudyState
 from paceline.search.storage.trials import TrialStateName
 
 EXAMPLE_SPEC = {
@@ -17,55 +17,24 @@ EXAMPLE_SPEC = {
 }
 
 
-class Open(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
-
-class Problem(BaseModel):
+class Complaint(BaseModel):
     field: str = Field(examples=["params.eta"])
     cause: str = Field(examples=["a log range needs low > 0, got 0"])
 
 
 class Refusal(BaseModel):
     detail: str = Field(examples=["params.eta: a log range needs low > 0, got 0"])
-    problems: list[Problem]
+    problems: list[Complaint]
 
 
 class Resumption(Section):
     budget: Budget | None = Field(None, description="Limits to raise. Those left out stay as they are")
 
 
-class TestError(Open):
-    mean: float | None = Field(examples=[0.0231])
-    sd: float | None = Field(examples=[0.0012])
-    seeds: int = Field(examples=[5])
+class ServedSummary(Summary):
+    """What `paceline show --json` prints, and a link. Errors are fractions, or RMSE where `task` is regression."""
 
-
-class Best(Open):
-    number: int = Field(examples=[17])
-    params: dict[str, Any] = Field(examples=[{"eta": 0.08}])
-    value: float | None = Field(examples=[0.021])
-    test_error: TestError | None = Field(description="Null until the winner has been confirmed and tested")
-
-
-class Summary(Open):
-    """What `paceline show --json` prints. Errors are fractions."""
-
-    name: str = Field(examples=["first"])
-    state: StudyState
-    reason: str | None = Field(description="Why it waits, stopped or failed")
-    phase: str | None = Field(examples=["search"])
-    progress: float = Field(description="From 0 to 1", examples=[0.4])
-    rate: float = Field(description="Trial-epochs a second", examples=[61.5])
-    time_left: float | None = Field(description="Seconds", examples=[240.0])
-    engine: str | None = Field(examples=["fused"])
-    notes: list[str] = Field(description="What to know about its data, its parameters and its engines")
-    data: dict[str, Any] | None = Field(description="For your own files: the label, and the columns used and left out")
-    counts: dict[str, int] = Field(examples=[{"complete": 31, "pruned": 223, "failed": 2, "running": 0}])
-    best: Best | None
-    has_model: bool
     mlflow_url: str | None = Field(description="The study's parent run in the MLflow UI")
-    spec: dict[str, Any] = Field(examples=[EXAMPLE_SPEC])
 
 
 class TrialRow(BaseModel):

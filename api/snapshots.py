@@ -4,18 +4,19 @@ import asyncio
 import json
 import re
 import threading
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
 from paceline.api.recent import Recent
+from paceline.api.schemas import ServedSummary
 from paceline.api.table import ordered, row
 from paceline.models.errors import InputError
 from paceline.search import plots
 from paceline.search.errors import redact
 from paceline.search.results.summary import summarise
 from paceline.search.spec.study_spec import NAME
+from paceline.search.storage.record import MirrorState
 from paceline.search.storage.trials import Trial
 from paceline.search.studies import Studies, Study, UnknownStudy
 
@@ -30,15 +31,15 @@ class Snapshot:
         self.study, self._mlflow_url = study, mlflow_url
         self._rows: dict[int, str] = last._rows if last and last.study is study else {}  # of trials that have ended
         while True:  # so that a study which ends between these reads is not shown as ended without its last trials
-            self.attrs, state = study.attrs(), study.status().state
+            self.record, state = study.record(), study.status().state
             self.trials = study.trials()
-            self.summary = summarise(study, self.trials)
-            if self.summary["state"] == state:
+            summary = summarise(study, self.trials)
+            if summary.state == state:
                 break
         self.active = state in ("queued", "running")
-        self.summary["reason"] = self.summary["reason"] and redact(self.summary["reason"])
-        self.summary["mlflow_url"] = self.run_url((self.attrs.get("mlflow") or {}).get("run_id"))
-        self.body = json.dumps(self.summary).encode()
+        fields = dict(summary) | {"reason": summary.reason and redact(summary.reason)}
+        self.summary = ServedSummary(**fields, mlflow_url=self.run_url((summary.mlflow or MirrorState()).run_id))
+        self.body = json.dumps(self.summary.model_dump()).encode()
         self.select = lru_cache(16)(partial(_select, self.trials))
 
     def row_json(self, trial: Trial) -> str:
@@ -49,10 +50,10 @@ class Snapshot:
         return self._rows[trial.number]
 
     def run_url(self, run_id: str | None) -> str | None:
-        mirror: Mapping[str, Any] = self.attrs.get("mlflow") or {}
-        if not (self._mlflow_url and run_id and mirror.get("experiment_id")):
+        mirror = self.record.mlflow or MirrorState()
+        if not (self._mlflow_url and run_id and mirror.experiment_id):
             return None
-        return f"{self._mlflow_url}/#/experiments/{mirror['experiment_id']}/runs/{run_id}"
+        return f"{self._mlflow_url}/#/experiments/{mirror.experiment_id}/runs/{run_id}"
 
 
 def _select(trials: list[Trial], sort: str, state: str | None) -> list[Trial]:
@@ -98,15 +99,15 @@ class Snapshots:
     def _take(self, name: str, last: Snapshot | None) -> Snapshot:
         study = self._studies.get(name)
         # Trials change only under a driver, which also changes the attributes.
-        if last and not last.active and last.attrs == study.attrs():
+        if last and not last.active and last.record == study.record():
             return last
         return Snapshot(study, self._mlflow_url, last)
 
     def _draw(self, name: str, kind: str, last: tuple[Any, bytes] | None) -> tuple[Any, bytes]:
         study = self._studies.get(name)
-        attrs, trials = study.attrs(), study.trials()
+        record, trials = study.record(), study.trials()
         steps = sum(trial.finished + len(trial.rungs) for trial in trials)
-        shown = attrs["identity"], attrs.get("result"), len(trials), steps
+        shown = record.identity, record.result, len(trials), steps
         if last and last[0] == shown:
             return last
         with _DRAWING:

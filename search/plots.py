@@ -17,7 +17,8 @@ from optuna.study import StudyDirection
 from paceline.models.errors import InputError, nearest
 from paceline.search.results.summary import summarise
 from paceline.search.spec.study_spec import StudySpec
-from paceline.search.storage.trials import Trial, finite, ranked
+from paceline.search.storage.record import finite
+from paceline.search.storage.trials import Trial, ranked
 from paceline.search.studies import Study
 
 POINTS, LINES, LEADERS, AXES, EPOCHS, CLASSES = 1000, 80, 8, 12, 200, 40  # the most of each that a plot draws
@@ -181,15 +182,15 @@ def _curves(study: Study, spec: StudySpec, trials: list[Trial]) -> go.Figure | N
 
 
 def _confusion(study: Study, spec: StudySpec, trials: list[Trial]) -> go.Figure | None:
-    test = (summarise(study, trials)["best"] or {}).get("test_error") or {}
-    if not test.get("confusion"):
+    winner = summarise(study, trials).winner
+    if not (winner and (classes := winner.test_error.classes)):
         return None
-    counts = np.array(test["confusion"])
+    counts = np.array(winner.test_error.confusion)
     mistakes = counts.sum(0) + counts.sum(1) - 2 * counts.diagonal()
     kept = np.sort(np.argsort(-mistakes, kind="stable")[:CLASSES])
     shown = counts[np.ix_(kept, kept)]
     # Positions, not the labels themselves: Plotly would take some of those for numbers or dates.
-    ticks = {"tickvals": list(range(len(kept))), "ticktext": [_text(test["classes"][index]) for index in kept]}
+    ticks = {"tickvals": list(range(len(kept))), "ticktext": [_text(classes[index]) for index in kept]}
     which = f" (the {CLASSES} most confused of {len(counts)} classes)" if len(counts) > CLASSES else ""
     heatmap = go.Heatmap(
         z=np.log1p(shown).tolist(),  # so that a few mistakes show beside the diagonal

@@ -1,24 +1,8 @@
-"""The studies in a storage: finding, admitting, reading, stopping and deleting them. Imports neither torch nor Ray.
-
-A study's own facts are Optuna user attributes:
-
-    format        the version of this layout
-    identity      id (names its folder in the store), created
-    spec          the `StudySpec`
-    origin        from its first run: data and code fingerprints, how the data was read, notes, package versions,
-                  the folder of its paths
-    lease         the token of the driver that may write
-    status        the `Status`
-    stop          the token of a driver that is asked to stop
-    member/KEY    the result of one member of the confirmation or the refit
-    result        the winner, its test figures and its model's folder
-    test_reads    how often the test split was read
-    job, mlflow   the Ray job that the service submitted, and where the mirror is
-"""
+"""The studies in a storage: finding, admitting, reading, stopping and deleting them. Imports neither torch nor Ray."""
 
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -28,16 +12,16 @@ from uuid import uuid4
 import optuna
 from optuna.storages import BaseStorage
 from optuna.study import StudyDirection
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from paceline.models.errors import InputError, nearest
 from paceline.search.spec.study_spec import StudySpec, problems
 from paceline.search.storage.backends import open_storage, storage_location
 from paceline.search.storage.file_store import Store
+from paceline.search.storage.record import FORMAT, Identity, StudyRecord
 from paceline.search.storage.status import Status
 from paceline.search.storage.trials import Trial
 
-FORMAT = 1
 INTERRUPTED = "interrupted: its driver died. Run it again to go on"
 
 
@@ -55,6 +39,7 @@ class Study:
     def __init__(self, studies: Studies, name: str, key: int) -> None:
         self.name, self._key, self._studies = name, key, studies
         self._ended: dict[int, Trial] = {}
+        self._read: tuple[Mapping[str, Any], StudyRecord] | None = None
 
     @cached_property
     def _opened(self) -> tuple[BaseStorage, int]:
@@ -74,7 +59,14 @@ class Study:
     def revision(self) -> int | None:
         return self._studies.catalogue.revision(self._key)
 
+    def record(self) -> StudyRecord:
+        attrs, read = self.attrs(), self._read
+        if not read or read[0] != attrs:
+            read = self._read = attrs, self._parse(StudyRecord, "record", StudyRecord.of, attrs)
+        return read[1]
+
     def attrs(self) -> Mapping[str, Any]:
+        """The record as the storage holds it."""
         try:
             attrs = self._studies.catalogue.attrs(self._key)
         except KeyError:
@@ -84,35 +76,46 @@ class Study:
         return attrs
 
     def set(self, key: str, value: Any) -> None:
-        self._studies.catalogue.set(self._key, key, value)
+        """Writes one field of the record."""
+        plain = value.model_dump(mode="json") if isinstance(value, BaseModel) else value
+        self._studies.catalogue.set(self._key, key, plain)
 
     def sync(self) -> None:
         self._studies.catalogue.sync()
 
     @property
     def spec(self) -> StudySpec:
+        return self._parse(StudySpec, "spec", StudySpec.model_validate, self.record().spec)
+
+    def _parse[M: BaseModel](self, kind: type[M], name: str, parse: Callable[[Any], M], content: Any) -> M:
         try:
-            return StudySpec.model_validate(self.attrs()["spec"])
+            return parse(content)
         except ValidationError as error:
-            field, cause = problems(error, StudySpec)[0]
-            raise Conflict(f"study {self.name} has a spec that this paceline cannot read ({field}: {cause})") from None
+            field, cause = problems(error, kind)[0]
+            raise Conflict(
+                f"study {self.name} has a {name} that this paceline cannot read ({field}: {cause})"
+            ) from None
 
     @property
     def store(self) -> Store:
-        return self._studies.store / "studies" / self.attrs()["identity"]["id"]
+        return self._studies.store / "studies" / self.record().identity.id
 
     @property
     def model_store(self) -> Store | None:
         """The folder of the winner, as `Predictor.save` wrote it."""
-        result = self.attrs().get("result")
-        return self.store / result["model"] if result else None
+        result = self.record().result
+        return self.store / result.model if result else None
 
     def status(self) -> Status:
-        status = Status.model_validate(self.attrs().get("status", {}))
+        status = self.record().status or Status()
         return status.ended("failed", INTERRUPTED) if status.driver and not status.driven else status
 
     def set_status(self, status: Status) -> None:
-        self.set("status", status.model_dump(mode="json", exclude_defaults=True) | {"beat": time.time()})
+        self.set("status", _stamped(status))
+
+    def beat(self, status: Status) -> None:
+        """For a driver that has called `set_status`: its progress since, of which no history is kept."""
+        self._studies.catalogue.beat(self._key, _stamped(status))
 
     def trials(self) -> list[Trial]:
         """All trials by number. A trial that has ended is the same object in every call."""
@@ -148,6 +151,10 @@ class Study:
         store.clear()
 
 
+def _stamped(status: Status) -> dict[str, Any]:
+    return status.model_dump(mode="json", exclude_defaults=True) | {"beat": time.time()}
+
+
 class Studies:
     def __init__(self, location: str | None = None, store: Store | None = None) -> None:
         self.catalogue = open_storage(location or storage_location())
@@ -172,7 +179,7 @@ class Studies:
             if extends(study.spec, spec):
                 if study.status().driven:
                     raise Conflict(f"study {spec.name} is running; stop it before raising its budget")
-                study.set("spec", spec.model_dump(mode="json"))
+                study.set("spec", spec)
             return study
         if spec.warm_start:
             try:
@@ -187,8 +194,8 @@ class Studies:
         if storage.get_n_trials(study_id) or storage.get_study_directions(study_id) != directions:
             raise Conflict(f"name: another Optuna study in this storage is named {spec.name}")
         study.set("format", FORMAT)
-        study.set("identity", {"id": f"{spec.name}-{uuid4().hex[:12]}", "created": time.time()})
-        study.set("spec", spec.model_dump(mode="json"))  # last: it marks the study as whole
+        study.set("identity", Identity(id=f"{spec.name}-{uuid4().hex[:12]}", created=time.time()))
+        study.set("spec", spec)  # last: it marks the study as whole
         study.sync()
         return self.get(spec.name)
 

@@ -5,23 +5,22 @@ import shutil
 import signal
 import tempfile
 import threading
-from pathlib import Path
 
 import psutil
 import ray
-from ray._common.utils import get_default_system_temp_dir, get_ray_address_file
 
 from paceline.api.embedded.resident import kill, reside
 from paceline.api.ray_jobs import ClusterError, RayJobs, ray_token
+from paceline.search.cluster import ray_internals
 
 
 def main() -> None:
     # Not under the home folder, because Ray's sockets need short paths.
-    scratch = os.environ["RAY_TMPDIR"] = tempfile.mkdtemp(prefix="pl-", dir=get_default_system_temp_dir())
+    scratch = os.environ["RAY_TMPDIR"] = tempfile.mkdtemp(prefix="pl-", dir=ray_internals.temporary_folder())
     print(f"Ray's own logs are under {scratch}", flush=True)
     context = ray.init(address="local", include_dashboard=True, dashboard_host="127.0.0.1", log_to_driver=False)
     # Without this file, which only `ray start` writes, a job joins whichever Ray it finds first on the machine.
-    Path(get_ray_address_file(None)).write_text(ray.get_runtime_context().gcs_address)
+    ray_internals.address_file().write_text(ray.get_runtime_context().gcs_address)
     ending = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: ending.set())
     jobs = RayJobs(f"http://{context.dashboard_url}", ray_token())

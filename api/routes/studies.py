@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from paceline.api import rules
 from paceline.api.problems import refusals
-from paceline.api.schemas import EXAMPLE_SPEC, Resumption, Summary
+from paceline.api.schemas import EXAMPLE_SPEC, Resumption, ServedSummary
 from paceline.api.service import Name, Served, Service
 from paceline.api.snapshots import LIFE, Snapshot
 from paceline.search.spec.parsing import parse_text
@@ -23,7 +23,7 @@ KEEP_ALIVE = 15.0  # seconds of silence after which a stream gets a comment, so 
 
 router = APIRouter(prefix="/studies", tags=["studies"])
 
-_ACCEPTED: dict[str, Any] = {"status_code": 202, "response_model": Summary}
+_ACCEPTED: dict[str, Any] = {"status_code": 202, "response_model": ServedSummary}
 
 
 async def _accepted(service: Service, name: str) -> Response:
@@ -63,14 +63,14 @@ async def start_study(request: Request, service: Served) -> Response:
     return await _accepted(service, spec.name)
 
 
-@router.get("", response_model=list[Summary])
+@router.get("", response_model=list[ServedSummary])
 async def list_studies(service: Served) -> Response:
     """Every study in the storage, however it was started, newest first."""
     bodies = [snapshot.body for snapshot in await service.snapshots.all()]
     return Response(b"[%b]" % b",".join(bodies), media_type="application/json")
 
 
-@router.get("/{name}", response_model=Summary, responses=refusals(404, 409, 422))
+@router.get("/{name}", response_model=ServedSummary, responses=refusals(404, 409, 422))
 async def read_study(name: Name, service: Served) -> Response:
     """Its state, progress, rate, time left and best trial."""
     return Response((await service.snapshots.get(name)).body, media_type="application/json")
@@ -145,5 +145,5 @@ async def _events(service: Service, snapshot: Snapshot) -> AsyncIterator[bytes]:
                 return
             await asyncio.sleep(LIFE)
             previous, snapshot = snapshot, await service.snapshots.get(snapshot.study.name)
-            if snapshot.attrs["identity"] != previous.attrs["identity"]:
+            if snapshot.record.identity != previous.record.identity:
                 return  # deleted, and its name used again

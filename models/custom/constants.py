@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from paceline.models import torch_internals
+
 # By original: its version and its copy. A CUDA graph can read a copy for as long as the original lives.
 _COPIES = WeakTensorKeyDictionary()
 
@@ -32,7 +34,7 @@ class _Bringing(TorchFunctionMode):
             if not copies:
                 raise
             result = func(*args, **kwargs)
-            if any(copy._version != version for copy, version in copies):
+            if any(torch_internals.version(copy) != version for copy, version in copies):
                 raise  # the call changes that tensor, and the original would never know
             return result
 
@@ -44,9 +46,9 @@ class _Bringing(TorchFunctionMode):
         if not isinstance(value, Tensor) or value.device.type == self._device.type:
             return value
         version, copy = _COPIES.get(value, (None, None))
-        if version != value._version or value.requires_grad:
+        if version != torch_internals.version(value) or value.requires_grad:
             copy = value.to(self._device)
             if not value.requires_grad:
-                _COPIES[value] = value._version, copy
-        copies.append((copy, copy._version))
+                _COPIES[value] = torch_internals.version(value), copy
+        copies.append((copy, torch_internals.version(copy)))
         return copy

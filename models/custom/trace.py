@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paceline.models import torch_internals
 from paceline.models.custom.dropout import Masked
 from paceline.models.custom.generators import positions, seeded
 from paceline.models.data.dataset import Schema
@@ -83,9 +84,9 @@ def _memory(module: nn.Module) -> dict[str, Any]:
     for path, part in module.named_modules():
         own = {name: value for name, value in vars(part).items() if name not in MODULE_ATTRIBUTES}
         for name, value in (own | dict(part.named_buffers(recurse=False))).items():
-            saved = name not in own and name not in part._non_persistent_buffers_set
+            saved = name not in own and name not in torch_internals.unsaved_buffers(part)
             memory[f"{path}.{name}".lstrip(".")] = [
-                (id(leaf), saved or leaf._version, leaf) if isinstance(leaf, Tensor) else leaf
+                (id(leaf), saved or torch_internals.version(leaf), leaf) if isinstance(leaf, Tensor) else leaf
                 for leaf in _leaves(value)
                 if isinstance(leaf, (*PLAIN, Tensor))
             ]

@@ -8,6 +8,8 @@ from functools import cache
 
 import torch
 
+from paceline.models import torch_internals
+
 BRANCHES = 16
 
 
@@ -40,6 +42,27 @@ class Graph:
             self._recording = _record(step)
 
 
+class Branch:
+    """A second stream, for work whose result is not needed before the `with` block ends.
+
+    The tensors that the work uses must be kept until then.
+    """
+
+    def __enter__(self) -> Branch:
+        self._main, self._stream = torch.cuda.current_stream(), _streams()[1]
+        self._stream.wait_stream(self._main)
+        return self
+
+    def run(self, work: Callable[[], object]) -> None:
+        """It starts after all that the main stream has been given so far."""
+        self._stream.wait_stream(self._main)
+        with torch.cuda.stream(self._stream):
+            work()
+
+    def __exit__(self, *_: object) -> None:
+        self._main.wait_stream(self._stream)
+
+
 def fan_out(work: Callable[[int], object], slots: Iterable[int]) -> None:
     """Runs each slot's work on a branch. Autograd then runs each backward kernel on its forward kernel's branch.
 
@@ -67,13 +90,13 @@ def _record(step: Callable[[], object]) -> torch.cuda.CUDAGraph:
     """
     gc.collect()  # an old graph that was collected during the capture would void it
     graph, stream = torch.cuda.CUDAGraph(), _streams()[0]
-    torch._C._cuda_clearCublasWorkspaces()
+    torch_internals.free_cublas_workspaces()
     try:
         # A capture that fails does not restore the current stream. Other threads may go on using CUDA.
         with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             step()
     finally:
-        torch._C._cuda_clearCublasWorkspaces()
+        torch_internals.free_cublas_workspaces()
     return graph
 
 

@@ -20,13 +20,17 @@ SOFTMAX = "softmax"
 # What an exported member holds besides the plain module's `state_dict`.
 INPUTS, TARGETS, SVM = "inputs/", "targets/", "head/svm"
 
+Fitted = dict[str, Tensor]  # SVMs' weights [members, classes, features + 1], by head
+
 
 def error(model: Model[Any], outputs: Tensor, targets: Tensor) -> float:
     """The share of wrong labels, or the RMSE, whatever metrics the model adds. Infinite if the member diverged."""
     return Model.score(model, outputs, targets)["val_error"] if outputs.isfinite().all() else math.inf
 
 
-def score_heads(cohort: Cohort, slots: list[int], names: tuple[str, ...]) -> list[dict[str, float]]:
+def score_heads(
+    cohort: Cohort, slots: list[int], names: tuple[str, ...], fitted: Fitted | None = None
+) -> list[dict[str, float]]:
     """Each head's validation error, for each of those slots. An SVM is fitted on its member's own training rows."""
     subsets = [cohort.subset(slot) for slot in slots]
     rows = torch.stack([subset.validation for subset in subsets])
@@ -34,7 +38,7 @@ def score_heads(cohort: Cohort, slots: list[int], names: tuple[str, ...]) -> lis
     if SOFTMAX in names:
         own = _evaluate(cohort, cohort.engine.predict, slots, rows).cpu()
         outputs[SOFTMAX] = [s.targets.invert(out) if s.targets else out for s, out in zip(subsets, own, strict=True)]
-    if fitted := _fit(cohort, slots, names):
+    if fitted := fitted or fit(cohort, slots, names):
         features = _evaluate(cohort, cohort.engine.features, slots, rows).double()
         outputs |= {name: list(svm.decide(features, weights).cpu()) for name, weights in fitted.items()}
     return [
@@ -43,23 +47,23 @@ def score_heads(cohort: Cohort, slots: list[int], names: tuple[str, ...]) -> lis
     ]
 
 
-def export_members(cohort: Cohort, slots: list[int], head: str) -> list[State]:
+def export_members(cohort: Cohort, slots: list[int], head: str, fitted: Fitted | None = None) -> list[State]:
     """All that a `Predictor` needs of each of those members."""
-    fitted, states = _fit(cohort, slots, (head,)), []
+    fitted, states = fitted or fit(cohort, slots, (head,)), []
     for member, slot in enumerate(slots):
         state = {name: tensor for name, tensor in cohort.engine.state(slot).items() if not name.startswith(OPTIMIZER)}
         for prefix, scaling in ((INPUTS, cohort.subset(slot).inputs), (TARGETS, cohort.subset(slot).targets)):
             if scaling:
                 state |= {f"{prefix}shift": scaling.shift, f"{prefix}scale": scaling.scale}
-        if fitted:
+        if head in fitted:
             state[SVM] = fitted[head][member]
         # Copies, because safetensors refuses tensors that share memory.
         states.append({name: t.cpu().clone(memory_format=torch.contiguous_format) for name, t in state.items()})
     return states
 
 
-def _fit(cohort: Cohort, slots: list[int], names: tuple[str, ...]) -> dict[str, Tensor]:
-    """The weights [members, classes, features + 1] of each SVM among `names`."""
+def fit(cohort: Cohort, slots: list[int], names: tuple[str, ...]) -> Fitted:
+    """Each SVM among `names`."""
     kinds: dict[str, dict[str, float]] = {}
     for name in names:
         if name != SOFTMAX:

@@ -18,6 +18,7 @@ from paceline.search.checks.user_process import Died, UserProcess
 from paceline.search.spec.space import Space
 from paceline.search.spec.study_spec import SpecError, StudySpec
 from paceline.search.storage.file_store import Store
+from paceline.search.storage.record import DataReading, Origin
 
 # `data: {path: upload:ID}` names the one file in the store's folder datasets/ID.
 UPLOAD = "upload:"
@@ -68,17 +69,17 @@ class Problem:
         except Died as error:
             raise InputError(f"model: {self.space.model.name} fails on the test split: {error}") from None
 
-    def origin(self) -> dict[str, Any]:
+    def origin(self) -> Origin:
         reading = self.dataset.reading
-        return {
-            "data": self.dataset.fingerprint,
-            "code": self.space.model.fingerprint,
-            "task": self.dataset.schema.task,
-            "reading": reading and {name: value for name, value in asdict(reading).items() if name != "notes"},
-            "notes": self.notes,
-            "folder": str(self.folder),
-            "versions": {"python": python_version()} | _versions(),
-        }
+        return Origin(
+            data=self.dataset.fingerprint,
+            code=self.space.model.fingerprint,
+            task=self.dataset.schema.task,
+            reading=reading and DataReading.model_validate(asdict(reading)),
+            notes=self.notes,
+            folder=str(self.folder),
+            versions={"python": python_version()} | _versions(),
+        )
 
 
 def _load(spec: StudySpec, folder: Path, legacy: bool) -> tuple[Dataset, Callable[[], Split]]:

@@ -8,7 +8,6 @@ import site
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from unittest.mock import Mock, patch
 
 from paceline.models.errors import InputError
 from paceline.models.home import USER_HOME, home
@@ -59,40 +58,25 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def _lean() -> Iterator[None]:
-    """Leaves out the autoscaler, the usage reporter and the dashboard's imports, for which `ray.init` has no options.
-
-    They do nothing for a private Ray, and take seconds of its start and its shutdown.
-    """
-    with (
-        patch.multiple("ray._private.node.Node", create=True, start_monitor=Mock(), start_api_server=Mock()),
-        # As if the dashboard's packages were missing, which also starts its agent with `--minimal`.
-        patch("ray._private.utils.get_dashboard_dependency_error", Mock(return_value=ImportError()), create=True),
-        environment({"RAY_enable_metrics_collection": "0"}),
-    ):
-        yield
-
-
-@contextmanager
 def connect() -> Iterator[bool]:
     """Yields whether the cluster is our own. Its processes end with the calling thread at the latest."""
     import ray
-    from ray._common.utils import get_default_system_temp_dir
-    from ray._private import ray_constants
-    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+    from paceline.search.cluster import ray_internals
 
     if ray.is_initialized():
         yield False
         return
-    scratch = ExitStack()
-    private, routable = not os.environ.get("RAY_ADDRESS"), ray_constants.ENABLE_RAY_CLUSTER
+    undo, private = ExitStack(), not os.environ.get("RAY_ADDRESS")
     try:
         if private:
-            ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its variable when it was imported
-            AuthenticationTokenLoader.instance().reset_cache()
-            with environment(private_environment(home() / "ray") | foreground_environment()), _lean():
+            undo.enter_context(ray_internals.on_loopback())
+            ray_internals.forget_token()
+            undo.callback(ray_internals.forget_token)
+            variables = private_environment(home() / "ray") | foreground_environment()
+            with environment(variables | {"RAY_enable_metrics_collection": "0"}), ray_internals.without_services():
                 # Not under the home folder, because Ray's sockets need short paths.
-                folder = scratch.enter_context(scratch_folder(get_default_system_temp_dir()))
+                folder = undo.enter_context(scratch_folder(ray_internals.temporary_folder()))
                 ray.init("local", include_dashboard=False, logging_level=logging.ERROR, _temp_dir=str(folder))
         else:
             ray.init(logging_level=logging.ERROR)
@@ -102,9 +86,6 @@ def connect() -> Iterator[bool]:
         collecting = gc.isenabled()
         gc.disable()
         ray.shutdown()
-        scratch.close()
+        undo.close()
         if collecting:
             gc.enable()
-        if private:
-            ray_constants.ENABLE_RAY_CLUSTER = routable
-            AuthenticationTokenLoader.instance().reset_cache()

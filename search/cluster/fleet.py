@@ -7,18 +7,16 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 from uuid import uuid4
 
 import ray
 from ray import tune
-from ray._private import ray_constants
 from ray.exceptions import RayActorError, RayError
 from ray.tune.schedulers import FIFOScheduler
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from paceline.search.checks.problem import Problem
-from paceline.search.cluster import connection
+from paceline.search.cluster import connection, ray_internals
 from paceline.search.cluster.events import Event
 from paceline.search.cluster.liveness import Liveness
 from paceline.search.cluster.nodes import await_node
@@ -50,8 +48,7 @@ class _TuneSettings:
         with self._lock:
             if not self._users:
                 self._undo.enter_context(connection.environment(TUNE_VARIABLES))
-                # Tune's one default variable is for Lightning. Without it, a worker takes a process that is ready.
-                self._undo.enter_context(patch("ray.tune.execution.class_cache.DEFAULT_ENV_VARS", {}, create=True))
+                self._undo.enter_context(ray_internals.with_ready_processes())
             self._users += 1
 
     def __exit__(self, *error: object) -> None:
@@ -98,18 +95,14 @@ class Fleet:
         self._thread.join(timeout)
 
     def _run(self) -> None:
-        # A study asks for more workers than are up, which a cluster that cannot grow would print as an error.
-        events, ray_constants.AUTOSCALER_EVENTS = ray_constants.AUTOSCALER_EVENTS, 0
         try:
-            with connection.connect() as private:
+            with ray_internals.without_autoscaler_notices(), connection.connect() as private:
                 spec, cpu_only = self._problem.space.spec, False
                 while placement := await_node(spec, private, self._closing, self._events.put, cpu_only):
                     self._tune(placement)
                     self._dismissing, cpu_only = threading.Event(), True
         except Exception as error:
             self._events.put(error)
-        finally:
-            ray_constants.AUTOSCALER_EVENTS = events
 
     def _check_store(self, placement: Placement, token: str) -> None:
         self._store.put("probe", token.encode())

@@ -10,8 +10,6 @@ from paceline.search.errors import redact
 from paceline.search.storage.status import HEARTBEAT, LEASE, DriverProcess, Status, StudyState
 from paceline.search.studies import Conflict, Study
 
-SLOWEST_BEAT = 5.0  # seconds; a long study writes its status less often, to keep the journal short
-
 
 class LeaseLost(Conflict):
     pass
@@ -36,7 +34,7 @@ class Lease:
         # The last to write wins: of two drivers that start at once, the other finds out before it writes a trial.
         study.set("lease", self._token)
         study.set_status(self.status)
-        self._since = self._written = time.time()
+        self._written = time.time()
         self._verified = 0.0
         self._error: Exception | None = None
         self._ending = threading.Event()
@@ -64,11 +62,11 @@ class Lease:
         self._ending.set()
 
     def _verify(self) -> None:
-        attrs = self._study.attrs()
-        if attrs["lease"] != self._token:
+        record = self._study.record()
+        if record.lease != self._token:
             raise LeaseLost(f"study {self._study.name} is already running: another driver took it over")
         self._verified = time.time()
-        if attrs.get("stop") == self._token:
+        if record.stop == self._token:
             self._stop.set()
 
     def _beat(self) -> None:
@@ -76,8 +74,8 @@ class Lease:
             try:
                 self._verify()
                 now = time.time()
-                if now - self._written >= min(max((now - self._since) / 120, HEARTBEAT), SLOWEST_BEAT):
-                    self._study.set_status(self.status)
+                if now - self._written >= HEARTBEAT:
+                    self._study.beat(self.status)
                     self._written = now
             except InputError as error:  # taken over, or deleted
                 self._error = error

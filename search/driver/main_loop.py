@@ -22,6 +22,7 @@ from paceline.search.errors import StudyFailed, redact
 from paceline.search.stages import verdict
 from paceline.search.stages.confirmation import Members
 from paceline.search.stages.coordinator import Coordinator
+from paceline.search.storage.record import Conclusion, Verdict
 from paceline.search.storage.status import StudyState
 from paceline.search.studies import Study
 from paceline.search.tracking import MirrorProcess
@@ -120,23 +121,25 @@ class Driver:
         fleet.close()
 
     def _conclude(self, coordinator: Coordinator) -> None:
-        study, previous = self._study, self._study.attrs().get("result")
+        study, previous = self._study, self._study.record().result
         if coordinator.choice:
             winner, best = coordinator.choice
             exported = study.store / f"model-{winner.number}"
             # An extension may have found nothing better.
-            if previous and previous["winner"] == winner.number and intact(exported.get("weights.safetensors")):
-                test_error = previous["best"]["test_error"]
+            if previous and previous.winner == winner.number and intact(exported.get("weights.safetensors")):
+                test_error = previous.best.test_error
             else:
                 assert isinstance(coordinator.stage, Members)
-                keys = sorted(key for key, result in coordinator.stage.results.items() if not result["diverged"])
+                keys = sorted(key for key, result in coordinator.stage.results.items() if not result.diverged)
                 self._lease.update(state="running", reason=None, phase="test", running={}, workers=0)
                 test_error = self._in_background(
-                    lambda: verdict.test_and_export(study, self._problem, winner, best["head"], keys)
+                    lambda: verdict.test_and_export(study, self._problem, winner, best.head, keys)
                 )
             self._check()
-            result = {"winner": winner.number, "trials": len(study.trials()), "model": f"model-{winner.number}"}
-            study.set("result", result | {"best": best | {"test_error": test_error}})
+            tested, trials = Verdict(**dict(best), test_error=test_error), len(study.trials())
+            study.set(
+                "result", Conclusion(winner=winner.number, trials=trials, model=f"model-{winner.number}", best=tested)
+            )
         with suppress(OSError):
             for scratch in ("checkpoints", "shared"):
                 (study.store / scratch).clear()

@@ -22,6 +22,7 @@ from paceline.search.results.result import Result
 from paceline.search.results.summary import summarise
 from paceline.search.spec.parsing import read_spec
 from paceline.search.spec.study_spec import StudySpec, parse_spec
+from paceline.search.storage.record import Origin
 from paceline.search.storage.trials import ranked
 from paceline.search.studies import Conflict, Studies, Study, UnknownStudy, extends
 
@@ -55,11 +56,11 @@ def run(
         study = studies.admit(spec)
         if not _has_trained(study):
             study.set("origin", problem.origin())
-        if spec.warm_start and "warm_start" not in study.attrs():
+        if spec.warm_start and study.record().warm_start is None:
             study.set("warm_start", _best_settings(studies.get(spec.warm_start), problem))
         with _stopping(stop) as event:
             state, reason = Driver(study, problem, event).drive(sampler, pruner)
-    return Result(summarise(study) | {"state": state, "reason": reason}, study)
+    return Result(summarise(study).model_copy(update={"state": state, "reason": reason}), study)
 
 
 def check(spec: StudySpec, folder: Path, process: UserProcess | None = None) -> Problem:
@@ -72,20 +73,21 @@ def check(spec: StudySpec, folder: Path, process: UserProcess | None = None) -> 
     except UnknownStudy:
         return Problem.of(spec, folder, process=process)
     extends(stored.spec, spec)  # refuses a changed spec before the data is read
-    legacy = "reading" not in stored.attrs().get("origin", {"reading": None}) and _has_trained(stored)
+    origin = stored.record().origin
+    legacy = origin is not None and origin.from_first_release and _has_trained(stored)
     problem = Problem.of(spec, folder, legacy, process)
     check_origin(stored, problem.origin())
     return problem
 
 
-def check_origin(study: Study, origin: Mapping[str, Any]) -> None:
+def check_origin(study: Study, origin: Origin) -> None:
     """Scores from other data or other code cannot be compared with the stored ones."""
-    stored = study.attrs().get("origin")
-    for part, what in (("data", "data"), ("code", "model's source")):
-        if stored and stored[part] != origin[part] and _has_trained(study):
+    stored = study.record().origin or origin
+    for then, now, what in ((stored.data, origin.data, "data"), (stored.code, origin.code, "model's source")):
+        if then != now and _has_trained(study):
             raise Conflict(
-                f"study {study.name} began with other {what} (fingerprint {stored[part]:.12}, now "
-                f"{origin[part]:.12}). Restore it, or use a new name"
+                f"study {study.name} began with other {what} (fingerprint {then:.12}, now {now:.12}). "
+                "Restore it, or use a new name"
             )
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import optuna
 
 from paceline.models.errors import InputError
-from paceline.search.results.summary import summarise
+from paceline.search.results.summary import Summary, summarise
 from paceline.search.storage.mlflow_paths import follow_home
 from paceline.search.studies import Studies, Study
 
@@ -21,12 +21,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Result:
-    summary: dict[str, Any]  # what `paceline show --json` prints
+    details: Summary
     _stored: Study = field(repr=False)
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """`details` as plain values: what `paceline show --json` prints."""
+        return self.details.model_dump()
 
     @property
     def state(self) -> str:
-        return self.summary["state"]
+        return self.details.state
 
     @property
     def best(self) -> dict[str, Any] | None:

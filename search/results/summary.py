@@ -5,80 +5,119 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from paceline.search.storage.trials import STATES, Trial, pareto_front, ranked
+from pydantic import Field
+
+from paceline.search.storage.record import DataReading, MirrorState, Origin, Value, Verdict
+from paceline.search.storage.status import Activity
+from paceline.search.storage.trials import STATES, Trial, TrialStateName, pareto_front, ranked
 from paceline.search.studies import Study
 
 LARGE = 1000  # lines about trials
 
 
-def summarise(study: Study, trials: list[Trial] | None = None) -> dict[str, Any]:
-    """Plain values, all valid in JSON. Errors are fractions, or RMSE where `task` is regression.
-
-    Once confirmation has picked a winner, `best` is that winner and also holds:
-
-        confirmed      mean, sd and seeds of the first objective on validation data
-        head           softmax, svm@C or standardised_svm@C
-        test_error     mean, sd, seeds, errors (each seed's), ensemble, metrics, and for classes: classes, confusion
-        runner_up      None, or its number, mean, sd and within_noise
-        leaders        number, mean, sd and seeds of every trial that was confirmed, best first
-    """
-    attrs, spec, status = study.attrs(), study.spec, study.status()
-    figures = _remembered(study) if trials is None and not status.driven else _of_trials(study, trials)
-    origin = attrs.get("origin", {})
-    return {
-        "name": study.name,
-        **status.model_dump(mode="json", exclude={"driver", "beat", "running", "searched"}),
-        "notes": [*origin.get("notes", ()), *status.notes],
-        "objective": spec.objective,
-        "task": origin.get("task"),
-        "data": origin.get("reading"),
-        **figures,
-        "has_model": "result" in attrs,
-        "test_reads": attrs.get("test_reads", 0),
-        "created": attrs["identity"]["created"],
-        "versions": origin.get("versions"),
-        "mlflow": attrs.get("mlflow"),
-        "spec": attrs["spec"],
-    }
+class Scored(Value):
+    number: int = Field(examples=[17])
+    params: dict[str, Any] = Field(description="The fixed ones and the searched ones", examples=[{"eta": 0.08}])
+    value: float | None = Field(description="Of the first objective", examples=[0.021])
+    metrics: dict[str, float | None]
 
 
-def _of_trials(study: Study, trials: list[Trial] | None = None) -> dict[str, Any]:
-    spec, result = study.spec, study.attrs().get("result")
+class Baseline(Scored):
+    state: TrialStateName
+
+
+class Unconfirmed(Scored):
+    """The best trial so far."""
+
+    test_error: None = Field(None, description="Null until a winner has been confirmed and tested")
+
+
+class Winner(Verdict, Scored):
+    pass
+
+
+class Standings(Value):
+    counts: dict[TrialStateName, int] = Field(examples=[{"complete": 31, "pruned": 223, "failed": 2, "running": 0}])
+    best: Winner | Unconfirmed | None
+    baseline: Baseline | None
+    pareto: list[Scored] | None = Field(description="With several objectives, the trials that no other beats in all")
+
+
+class Summary(Standings, Activity):
+    """Errors are fractions, or RMSE where `task` is regression."""
+
+    name: str = Field(examples=["first"])
+    objective: list[str]
+    task: str | None
+    data: DataReading | None = Field(description="For your own files: the label, and the columns used and left out")
+    has_model: bool
+    test_reads: int = Field(description="How often the test split was read")
+    created: float = Field(description="Unix time")
+    versions: dict[str, str] | None
+    mlflow: MirrorState | None
+    spec: dict[str, Any]
+
+    @property
+    def winner(self) -> Winner | None:
+        return self.best if isinstance(self.best, Winner) else None
+
+
+def summarise(study: Study, trials: list[Trial] | None = None) -> Summary:
+    record, status = study.record(), study.status()
+    standings = _remembered(study) if trials is None and not status.driven else _standings(study, trials)
+    origin = record.origin or Origin()
+    return Summary(
+        **status.model_dump(include=set(Activity.model_fields) - {"notes"}),
+        **dict(standings),
+        name=study.name,
+        notes=[*origin.notes, *status.notes],
+        objective=study.spec.objective,
+        task=origin.task,
+        data=origin.reading,
+        has_model=record.result is not None,
+        test_reads=record.test_reads,
+        created=record.identity.created,
+        versions=origin.versions,
+        mlflow=record.mlflow,
+        spec=record.spec,
+    )
+
+
+def _standings(study: Study, trials: list[Trial] | None = None) -> Standings:
+    spec, result = study.spec, study.record().result
     trials = study.trials() if trials is None else trials
     counts, leaders = Counter(trial.state for trial in trials), ranked(trials, spec)
 
-    def describe(trial: Trial) -> dict[str, Any]:
-        return {
-            "number": trial.number,
-            "params": spec.values(trial.params),
-            "value": trial.value,
-            "metrics": trial.metrics,
-        }
+    def describe[S: Scored](kind: type[S], trial: Trial, **more: Any) -> S:
+        return kind(
+            number=trial.number, params=spec.values(trial.params), value=trial.value, metrics=trial.metrics, **more
+        )
 
-    if result and result["trials"] == len(trials) and result["winner"] < len(trials):
-        best = describe(trials[result["winner"]]) | result["best"]
+    best: Winner | Unconfirmed | None
+    if result and result.trials == len(trials) and result.winner < len(trials):
+        best = describe(Winner, trials[result.winner], **dict(result.best))
     else:
-        best = describe(leaders[0]) | {"test_error": None} if leaders else {}
+        best = describe(Unconfirmed, leaders[0]) if leaders else None
     baseline = trials[0] if trials and trials[0].origin == "baseline" else None
-    return {
-        "counts": {state: counts[state] for state in STATES},
-        "best": best or None,
-        "baseline": baseline and describe(baseline) | {"state": baseline.state},
-        "pareto": [describe(trial) for trial in pareto_front(leaders, spec)] if len(spec.objective) > 1 else None,
-    }
+    return Standings(
+        counts={state: counts[state] for state in STATES},
+        best=best,
+        baseline=baseline and describe(Baseline, baseline, state=baseline.state),
+        pareto=[describe(Scored, trial) for trial in pareto_front(leaders, spec)] if len(spec.objective) > 1 else None,
+    )
 
 
-def _remembered(study: Study) -> dict[str, Any]:
-    """`_of_trials`, which for a large study in a journal is kept in the store, so that a list need not replay it."""
+def _remembered(study: Study) -> Standings:
+    """Those of a large study in a journal are kept in the store, so that a list need not replay it."""
     revision = study.revision
     if revision is None or revision < LARGE:
-        return _of_trials(study)
+        return _standings(study)
     stamp = [revision, study.attrs().get("result")]
     with suppress(OSError, ValueError):
-        stored, figures = json.loads(study.store.get("summary.json") or b"")
+        stored, content = json.loads(study.store.get("summary.json") or b"")
         if stored == stamp:
-            return figures
-    figures = _of_trials(study)
+            return Standings.model_validate(content)
+    standings = _standings(study)
     with suppress(OSError):
-        study.store.put("summary.json", json.dumps([stamp, figures]).encode())
-    return figures
+        study.store.put("summary.json", json.dumps([stamp, standings.model_dump()]).encode())
+    return standings

@@ -8,7 +8,7 @@ import copy
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import optuna
@@ -36,10 +36,6 @@ class _Memory(InMemoryStorage):
         trials = [trial for trial in self.view() if states is None or trial.state in states]
         return copy.deepcopy(trials) if deepcopy else trials
 
-    @property
-    def trials(self) -> list[FrozenTrial]:
-        return self._studies[0].trials
-
 
 class _WorkingStudy(optuna.Study):
     exhausted = False
@@ -58,7 +54,17 @@ class _Saved:
     entries: Entries
 
 
+@dataclass
+class OpenTrial:
+    """One that has started and not ended."""
+
+    trial: optuna.Trial
+    curve: list[dict[str, float]] = field(default_factory=list)  # as its worker has reported it
+
+
 class Ledger:
+    """Owns the state of every trial. An open one is in either `waiting` or `running`, and the storage follows that."""
+
     def __init__(self, study: Study, space: Space, sampler: BaseSampler, pruner: BasePruner) -> None:
         self._study, self._space, self._memory = study, space, _Memory()
         storage, spec = study.storage, space.spec
@@ -70,10 +76,11 @@ class Ledger:
             self._memory.set_study_system_attr(0, key, value)
 
         self._saved: dict[int, _Saved] = {}
-        self._touched: dict[int, TrialState | None] = {}  # by number, with the state to store if it is unfinished
+        self._touched: set[int] = set()  # since the last save
         self._outcomes: dict[int, dict] = {}  # until they are saved: curves need not stay in memory
         self._rivals: dict[int, OrderedDict[int, None]] = defaultdict(OrderedDict)  # numbers, by epoch
-        self.open: dict[int, optuna.Trial] = {}  # started and not ended, by number
+        self.waiting: dict[int, OpenTrial] = {}  # for a worker, by number, in order
+        self.running: dict[int, OpenTrial] = {}
         self.started = 0
         self._unsynced = False
         for stored in storage.get_all_trials(study.study_id, deepcopy=False):
@@ -95,10 +102,11 @@ class Ledger:
         if stored.state.is_finished():
             self._history.add(self._memory.get_trial(number), stored.user_attrs.get("outcome", {}).get("diverged"))
             return
-        self._saved[number] = _Saved(stored._trial_id, stored.state, entries(trial))
+        trial_id = self._study.storage.get_trial_id_from_study_id_trial_number(self._study.study_id, number)
+        self._saved[number] = _Saved(trial_id, stored.state, entries(trial))
         if interrupted:
-            self.open[number] = optuna.Trial(self._working, number)
-            self.mark(number, TrialState.WAITING)
+            self.waiting[number] = OpenTrial(optuna.Trial(self._working, number))
+            self._touched.add(number)
 
     def start(self, fixed: dict[str, Any] | None, attrs: Callable[[int], dict[str, Any]]) -> optuna.Trial:
         """A new trial with its parameters drawn, but for those in `fixed`. `attrs` takes its number."""
@@ -106,44 +114,51 @@ class Ledger:
             self._working.enqueue_trial(fixed)
         with self._showing(self._past):
             trial = self._working.ask()
-            self.open[trial.number] = trial
-            self._space.draw(trial._suggest)
+            self.running[trial.number] = OpenTrial(trial)
+            self._space.draw(trial)
         for key, value in attrs(trial.number).items():
             trial.set_user_attr(key, value)
         self.started += 1
-        self.mark(trial.number, TrialState.RUNNING)
+        self._touched.add(trial.number)
         return trial
 
-    def mark(self, number: int, state: TrialState) -> None:
-        """Whether an open trial is running, or waiting for a worker."""
-        self._touched[number] = state
+    def resume(self) -> optuna.Trial:
+        """The trial that has waited longest."""
+        number = next(iter(self.waiting))
+        self.running[number] = self.waiting.pop(number)
+        self._touched.add(number)
+        return self.running[number].trial
+
+    def suspend(self, number: int) -> None:
+        """It keeps its number, its rungs and its checkpoint."""
+        self.waiting[number] = OpenTrial(self.running.pop(number).trial)
+        self._touched.add(number)
 
     def prunes(self, number: int, epoch: int, value: float) -> bool:
         """Records a trial's value at a rung. A rung that it passed before a restart is not judged again."""
         if epoch in self._memory.get_trial(number).intermediate_values:
             return False
-        self._touched.setdefault(number, None)
-        self.open[number].report(value, epoch)
+        self._touched.add(number)
+        self.running[number].trial.report(value, epoch)
         self._compete(number, [epoch])
-        trials = self._memory.trials
-        with self._showing(lambda: [trials[rival] for rival in sorted(self._rivals[epoch])]):
-            return self.open[number].should_prune()
+        with self._showing(lambda: [*map(self._memory.get_trial, sorted(self._rivals[epoch]))]):
+            return self.running[number].trial.should_prune()
 
     def finish(
         self, number: int, state: TrialState, values: list[float] | None, excess: dict[str, float], outcome: dict
     ) -> None:
-        trial = self.open[number]
+        trial = self.running[number].trial
         for name, value in excess.items():
             if name not in self._memory.get_trial(number).constraints:
                 trial.set_constraint(name, value)
         with self._showing(self._past):
             self._working.tell(trial, values, state)
-        del self.open[number]
+        del self.running[number]
         self._outcomes[number] = outcome
         if state == TrialState.COMPLETE:  # the median pruner looks at no others
             self._compete(number, self._memory.get_trial(number).intermediate_values)
         self._history.add(self._memory.get_trial(number), outcome.get("diverged", False))
-        self._touched[number] = None
+        self._touched.add(number)
 
     def save(self) -> None:
         storage, study_id = self._study.storage, self._study.study_id
@@ -154,7 +169,7 @@ class Ledger:
         self._unsynced |= bool(self._touched)
         for change, trial_id in write(storage, study_id, list(map(self._change, sorted(self._touched)))):
             trial = change.trial
-            del self._touched[trial.number]
+            self._touched.remove(trial.number)
             self._saved[trial.number] = _Saved(trial_id, trial.state, entries(trial))
             if trial.state.is_finished():
                 del self._saved[trial.number], self._outcomes[trial.number]
@@ -169,8 +184,7 @@ class Ledger:
         if trial.state.is_finished():
             trial.user_attrs = trial.user_attrs | {"outcome": self._outcomes[number]}
         else:
-            state = self._touched[number]
-            trial.state = self._saved[number].state if state is None else state
+            trial.state = TrialState.RUNNING if number in self.running else TrialState.WAITING
         if saved is None:
             return Change(trial, None, entries(trial), moved=True)
         lacking = {name: value for name, value in entries(trial).items() if name not in saved.entries}
@@ -186,9 +200,8 @@ class Ledger:
                 rivals.popitem(last=False)
 
     def _past(self) -> list[FrozenTrial]:
-        trials = self._memory.trials
-        newest = [trial for trial in trials[-1:] if not trial.state.is_finished()]
-        return self._history.shown([*(trials[number] for number in self.open), *newest])
+        unfinished = [*map(self._memory.get_trial, sorted([*self.waiting, *self.running]))]
+        return self._history.shown(unfinished)
 
     @contextmanager
     def _showing(self, view: Callable[[], list[FrozenTrial]]) -> Iterator[None]:

@@ -1,11 +1,12 @@
 """A spec's parameters, checked against its model, as Optuna distributions."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, get_args
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import Trial
 from pydantic import ValidationError
 
 from paceline.models.errors import InputError, nearest
@@ -49,12 +50,12 @@ class Space:
         except ValidationError as error:
             raise SpecError(*problems(error, self.model.params, "params")) from None
 
-    def draw(self, suggest: Callable[[str, BaseDistribution], Any]) -> dict[str, Any]:
+    def draw(self, trial: Trial) -> dict[str, Any]:
         """A value for each searched parameter that applies."""
         drawn: dict[str, Any] = {}
         for name, distribution in self.distributions.items():
             if self._applies(name, drawn):
-                drawn[name] = suggest(name, distribution)
+                drawn[name] = _suggest(trial, name, distribution)
         return drawn
 
     def restrict(self, values: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -178,10 +179,20 @@ def _edges(distribution: BaseDistribution) -> list[Any]:
     return list(dict.fromkeys([distribution.low, second, distribution.high]))
 
 
-def _contains(distribution: BaseDistribution, value: Any) -> bool:
-    if isinstance(value, str) and not isinstance(distribution, CategoricalDistribution):
+def _suggest(trial: Trial, name: str, domain: BaseDistribution) -> Any:
+    if isinstance(domain, IntDistribution):
+        return trial.suggest_int(name, domain.low, domain.high, step=domain.step, log=domain.log)
+    if isinstance(domain, FloatDistribution):
+        return trial.suggest_float(name, domain.low, domain.high, step=domain.step, log=domain.log)
+    assert isinstance(domain, CategoricalDistribution)
+    return trial.suggest_categorical(name, domain.choices)
+
+
+def _contains(domain: BaseDistribution, value: Any) -> bool:
+    if isinstance(domain, CategoricalDistribution):
+        return value in domain.choices
+    assert isinstance(domain, IntDistribution | FloatDistribution)
+    if not isinstance(value, int | float) or not domain.low <= value <= domain.high:
         return False
-    try:
-        return distribution._contains(distribution.to_internal_repr(value))
-    except ValueError, TypeError:
-        return False
+    steps = (value - domain.low) / domain.step if domain.step else 0
+    return abs(steps - round(steps)) < 1e-8

@@ -7,13 +7,13 @@ extended study trains it again.
 import math
 from collections import Counter
 from statistics import fmean, stdev
-from typing import Any
 
 from paceline.models.checksums import intact
 from paceline.search.errors import StudyFailed
 from paceline.search.spec.space import Space
 from paceline.search.stages.searching import derive_seed
-from paceline.search.storage.trials import Trial, finite, ranked
+from paceline.search.storage.record import MEMBER, Leader, MemberResult, RunnerUp, Selection, Spread, finite
+from paceline.search.storage.trials import Trial, ranked
 from paceline.search.studies import Study
 from paceline.search.worker.messages import Assignment, Report
 
@@ -23,12 +23,12 @@ class Members:
 
     def __init__(self, study: Study, space: Space, phase: str, assignments: list[Assignment]) -> None:
         self.phase, self._study, self._epochs = phase, study, space.epochs
-        attrs = study.attrs()
+        stored = study.record().members
         self._assignments = {assignment.key: assignment for assignment in assignments}
-        self.results = {key: attrs[f"member/{key}"] for key in self._assignments if f"member/{key}" in attrs}
+        self.results = {key: stored[key] for key in self._assignments if key in stored}
         if phase == "refit":  # one whose weights are damaged trains again
             refits = study.store / "refits"
-            self.results = {key: end for key, end in self.results.items() if end["diverged"] or intact(refits.get(key))}
+            self.results = {key: end for key, end in self.results.items() if end.diverged or intact(refits.get(key))}
         self._waiting = [key for key in self._assignments if key not in self.results]
         self._progress: dict[str, int] = {}
 
@@ -51,10 +51,8 @@ class Members:
         if report.end == "failed":
             raise StudyFailed(f"{report.key} failed: {report.reason}")
         if report.end:
-            metrics = {name: finite(value) for name, value in report.curve[-1].items()}
-            heads = {name: finite(error) for name, error in report.heads.items()}
-            self.results[report.key] = {"diverged": report.end == "diverged", "metrics": metrics, "heads": heads}
-            self._study.set(f"member/{report.key}", self.results[report.key])
+            self.results[report.key] = report.result()
+            self._study.set(MEMBER + report.key, self.results[report.key])
         return report.end is not None
 
     def running(self) -> dict[int, tuple[int, float | None]]:
@@ -90,7 +88,7 @@ def confirm(study: Study, space: Space, trials: list[Trial]) -> Members:
 def refit(study: Study, space: Space, winner: Trial, head: str) -> Members:
     values = space.spec.values(winner.params)
     assignments = [
-        Assignment(f"refit-{winner.number}-{index}", "refit", values, seed, head=head)
+        Assignment(key := f"refit-{winner.number}-{index}", "refit", values, seed, exports={key: head})
         for index, seed in enumerate(_seeds(space, "refit"))
     ]
     return Members(study, space, "refit", assignments)
@@ -101,48 +99,44 @@ def _seeds(space: Space, purpose: str) -> list[int]:
     return [derive_seed(space.spec.seed, f"{purpose}/{index}") for index in range(space.spec.confirm.seeds)]
 
 
-def choose(space: Space, trials: list[Trial], results: dict[str, Any]) -> tuple[Trial, dict[str, Any]]:
-    """The winner, and what the summary says of the choice.
-
-    Leaders rank by seeds that diverged, then by whether their means meet the constraints, then by their mean score.
-    """
+def choose(space: Space, trials: list[Trial], results: dict[str, MemberResult]) -> tuple[Trial, Selection]:
+    """Leaders rank by seeds that diverged, then by whether their means meet the constraints, then by mean score."""
     spec, objective = space.spec, space.spec.objective[0]
     standings = []
     for trial in trials:
         members = [result for key, result in results.items() if key.startswith(f"confirm-{trial.number}-")]
-        sound = [m for m in members if not m["diverged"] and m["metrics"].get(objective) is not None]
+        sound = [m for m in members if not m.diverged and m.metrics.get(objective) is not None]
         if not sound:
             continue
-        scores = [member["metrics"][objective] for member in sound]
-        breaks = any(limit.excess(_mean(sound, "metrics", name)) > 0 for name, limit in spec.constraints.items())
-        figures = {"mean": fmean(scores), "sd": stdev(scores) if len(scores) > 1 else None, "seeds": len(scores)}
-        standings.append(((-len(sound), breaks, spec.sign(objective) * fmean(scores)), trial, figures, sound))
+        scores, metrics = [member.metrics[objective] or 0 for member in sound], [member.metrics for member in sound]
+        breaks = any(limit.excess(_mean(metrics, name)) > 0 for name, limit in spec.constraints.items())
+        spread = Spread(mean=fmean(scores), sd=stdev(scores) if len(scores) > 1 else None, seeds=len(scores))
+        standings.append(((-len(sound), breaks, spec.sign(objective) * spread.mean), trial, spread, sound))
     if not standings:
         raise StudyFailed("every leading trial diverged under every fresh seed; lower the range of eta")
     standings.sort(key=lambda standing: standing[0])
     _, winner, confirmed, sound = standings[0]
-    table = [{"number": trial.number} | figures for _, trial, figures, _ in standings]
+    table = [Leader(number=trial.number, **dict(spread)) for _, trial, spread, _ in standings]
     names = space.model.heads(space.params(winner.params))
-    heads = {name: _mean(sound, "heads", name) for name in names} if len(names) > 1 else {}
-    return winner, {
-        "confirmed": confirmed,
-        "head": min(names, key=lambda name: round(heads.get(name, 0), 9)),
-        "heads": {name: finite(error) for name, error in heads.items()},
-        "leaders": table,
-        "runner_up": table[1] | {"within_noise": _within_noise(table[0], table[1])} if len(table) > 1 else None,
-    }
+    heads = {name: _mean([member.heads for member in sound], name) for name in names} if len(names) > 1 else {}
+    return winner, Selection(
+        confirmed=confirmed,
+        head=min(names, key=lambda name: round(heads.get(name, 0), 9)),
+        heads={name: finite(error) for name, error in heads.items()},
+        leaders=table,
+        runner_up=RunnerUp(**dict(table[1]), within_noise=_within_noise(*table[:2])) if len(table) > 1 else None,
+    )
 
 
-def _mean(members: list[dict[str, Any]], part: str, name: str) -> float:
-    values = [member[part].get(name) for member in members]
-    return math.inf if None in values else fmean(values)
+def _mean(rows: list[dict[str, float | None]], name: str) -> float:
+    return fmean(math.inf if (value := row.get(name)) is None else value for row in rows)
 
 
-def _within_noise(first: dict[str, Any], second: dict[str, Any]) -> bool:
+def _within_noise(first: Spread, second: Spread) -> bool:
     """Whether a two-sided t-test at the 5% level cannot tell the two means apart. One seed tells nothing."""
     from scipy.special import stdtrit
 
-    if first["sd"] is None or second["sd"] is None:
+    if first.sd is None or second.sd is None:
         return True
-    error = math.sqrt(sum(leader["sd"] ** 2 / leader["seeds"] for leader in (first, second)))
-    return bool(abs(first["mean"] - second["mean"]) <= stdtrit(first["seeds"] + second["seeds"] - 2, 0.975) * error)
+    error = math.sqrt(first.sd**2 / first.seeds + second.sd**2 / second.seeds)
+    return bool(abs(first.mean - second.mean) <= stdtrit(first.seeds + second.seeds - 2, 0.975) * error)

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 from optuna.pruners import BasePruner
 from optuna.samplers import BaseSampler
@@ -13,6 +12,7 @@ from paceline.search.stages import confirmation
 from paceline.search.stages.blame import Blame
 from paceline.search.stages.confirmation import Members
 from paceline.search.stages.searching import Search
+from paceline.search.storage.record import Selection
 from paceline.search.storage.trials import Trial
 from paceline.search.studies import Study
 from paceline.search.worker.messages import Lost, Reply, Report, Request
@@ -26,7 +26,7 @@ class Coordinator:
         self.search = Search(study, space, sampler, pruner)
         self.stage: Search | Members = self.search
         self._leaders: list[Trial] = []
-        self.choice: tuple[Trial, dict[str, Any]] | None = None  # the winner, once confirmed
+        self.choice: tuple[Trial, Selection] | None = None  # the winner, once confirmed
         self.done = False  # nothing is left to train
 
         self.held: dict[str, set[str]] = {}  # keys, by worker
@@ -88,8 +88,8 @@ class Coordinator:
                 if not self.done:
                     self.stage = confirmation.confirm(study, space, self._leaders)
             elif self.stage.phase == "confirm":
-                winner, verdict = self.choice = confirmation.choose(space, self._leaders, self.stage.results)
-                self.stage = confirmation.refit(study, space, winner, verdict["head"])
+                winner, selection = self.choice = confirmation.choose(space, self._leaders, self.stage.results)
+                self.stage = confirmation.refit(study, space, winner, selection.head)
             else:
                 self.done = True
 

@@ -14,7 +14,8 @@ from paceline.search.sampling import algorithms
 from paceline.search.sampling.ledger import Ledger
 from paceline.search.spec.space import Space
 from paceline.search.spec.study_spec import MAX_TRIALS
-from paceline.search.storage.trials import finite, ranked
+from paceline.search.storage.record import finite
+from paceline.search.storage.trials import ranked
 from paceline.search.studies import Study
 from paceline.search.worker.messages import Assignment, Report
 
@@ -53,16 +54,14 @@ class Search:
             self._rungs = frozenset()
         starters = [("baseline", space.restrict(spec.baseline) if spec.baseline else None)]
         starters += [("enqueued", values) for values in spec.enqueue]
-        starters += [("warm_start", values) for values in study.attrs().get("warm_start", [])]
+        starters += [("warm_start", values) for values in study.record().warm_start or ()]
         self._starters = [(origin, values) for origin, values in starters if values is not None]
         self._most = min(spec.budget.trials or MAX_TRIALS, space.grid_size or MAX_TRIALS)
 
         self.seconds = 0.0  # of searching; the driver keeps it
-        self._waiting = sorted(self.ledger.open)
         retried = {trial.retry_of for trial in trials} - {None}
         self._retries = [trial for trial in trials if trial.retry and trial.number not in retried]
         self._retried = len(retried)  # these are outside the budget
-        self._curves: dict[int, list[dict[str, float]]] = {}  # of running trials
         self._counts: Counter[str] = Counter(trial.state for trial in trials if trial.finished)
         self._ended_epochs = sum(trial.epochs for trial in trials if trial.finished)
         self._failures_in_a_row = 0
@@ -74,7 +73,7 @@ class Search:
         out_of_time = self._spec.budget.time is not None and self.seconds >= self._spec.budget.time
         spent = out_of_time or self._on_target or self.ledger.exhausted
         unstarted = 0 if spent else max(self._most + self._retried - self.ledger.started, 0)
-        return len(self._waiting) + len(self._retries) + unstarted
+        return len(self.ledger.waiting) + len(self._retries) + unstarted
 
     @property
     def ended(self) -> int:
@@ -82,12 +81,11 @@ class Search:
 
     @property
     def done(self) -> bool:
-        return not self.backlog and not self.ledger.open
+        return not self.backlog and not self.ledger.running
 
     def next(self) -> Assignment:
-        if self._waiting:
-            trial = self.ledger.open[self._waiting.pop(0)]
-            self.ledger.mark(trial.number, TrialState.RUNNING)
+        if self.ledger.waiting:
+            trial = self.ledger.resume()
         elif self._retries:
             failed, self._retried = self._retries.pop(0), self._retried + 1
             attrs = {"seed": failed.seed, "origin": "retry", "retry_of": failed.number}
@@ -96,21 +94,17 @@ class Search:
             started, seed = self.ledger.started - self._retried, self._spec.seed
             origin, fixed = self._starters[started] if started < len(self._starters) else ("sampler", None)
             trial = self.ledger.start(fixed, lambda n: {"seed": derive_seed(seed, f"trial/{n}"), "origin": origin})
-        self._curves[trial.number] = []
         values = self._spec.values(trial.params)
         return Assignment(f"trial-{trial.number}", "trial", values, trial.user_attrs["seed"], self._rungs)
 
     def release(self, key: str) -> None:
-        """The trial lost its worker. It keeps its number, its rungs and its checkpoint."""
-        number = _number(key)
-        del self._curves[number]
-        self._waiting.append(number)
-        self.ledger.mark(number, TrialState.WAITING)
+        """The trial lost its worker."""
+        self.ledger.suspend(_number(key))
 
     def report(self, report: Report) -> bool:
         """Returns whether the trial has ended."""
         number = _number(report.key)
-        curve = self._curves[number]
+        curve = self.ledger.running[number].curve
         curve[report.start :] = report.curve
         if report.end:
             self._judge(number, report.start, len(curve) - 1)  # too late to prune, but its rivals must meet it
@@ -125,9 +119,8 @@ class Search:
 
     def running(self) -> dict[int, tuple[int, float | None]]:
         objective = self._spec.objective[0]
-        return {
-            n: (len(curve), finite(curve[-1].get(objective)) if curve else None) for n, curve in self._curves.items()
-        }
+        curves = {number: running.curve for number, running in self.ledger.running.items()}
+        return {n: (len(curve), finite(curve[-1].get(objective)) if curve else None) for n, curve in curves.items()}
 
     def epochs_left(self, rate: float) -> float:
         """An estimate, from the epochs that trials have taken so far."""
@@ -135,23 +128,22 @@ class Search:
         unstarted = self.backlog * usual
         if self._spec.budget.time is not None:
             unstarted = min(unstarted, max(self._spec.budget.time - self.seconds, 0) * rate)
-        return unstarted + sum(
-            (usual if len(curve) < usual else self._space.epochs) - len(curve) for curve in self._curves.values()
-        )
+        trained = [len(running.curve) for running in self.ledger.running.values()]
+        return unstarted + sum((usual if done < usual else self._space.epochs) - done for done in trained)
 
     def _judge(self, number: int, after: int, until: int) -> bool:
         """Shows the pruner the rungs among these epochs, and returns whether it prunes the trial."""
-        curve, objective = self._curves[number], self._spec.objective[0]
-        protected = self.ledger.open[number].user_attrs.get("origin") in ("baseline", "enqueued")
+        running, objective = self.ledger.running[number], self._spec.objective[0]
+        protected = running.trial.user_attrs.get("origin") in ("baseline", "enqueued")
         return any(
-            self.ledger.prunes(number, epoch, curve[epoch - 1].get(objective, math.nan)) and not protected
+            self.ledger.prunes(number, epoch, running.curve[epoch - 1].get(objective, math.nan)) and not protected
             for epoch in range(after + 1, until + 1)
             if epoch in self._rungs
         )
 
     def _finish(self, number: int, state: str, reason: str | None = None, retry: bool = False) -> None:
         """The one way in which a trial ends."""
-        curve = self._curves.pop(number)
+        curve = self.ledger.running[number].curve
         last = curve[-1] if curve else {}
         values = [last.get(name, math.nan) for name in self._spec.objective]
         if state == "complete" and not all(map(math.isfinite, values)):

@@ -8,13 +8,14 @@ from paceline.models.data.dataset import Schema, Split
 from paceline.models.model import Model
 from paceline.search.checks.problem import Problem
 from paceline.search.errors import StudyFailed
+from paceline.search.storage.record import TestError, finite
 from paceline.search.storage.scratch import scratch_folder
-from paceline.search.storage.trials import Trial, finite
+from paceline.search.storage.trials import Trial
 from paceline.search.studies import Study
 from paceline.search.trees import map_leaves
 
 
-def test_and_export(study: Study, problem: Problem, winner: Trial, head: str, keys: list[str]) -> dict[str, Any]:
+def test_and_export(study: Study, problem: Problem, winner: Trial, head: str, keys: list[str]) -> TestError:
     """Returns the test figures. They come from the exported model itself, on a CPU, as users will run it."""
     store, space = study.store, problem.space
     contents = [(store / "refits").get(key) for key in keys]
@@ -26,8 +27,8 @@ def test_and_export(study: Study, problem: Problem, winner: Trial, head: str, ke
         values = space.spec.values(winner.params)
         problem.call(_export, space.model, values, problem.dataset.schema, head, contents, folder)
         (store / f"model-{winner.number}").upload(folder)
-        study.set("test_reads", study.attrs().get("test_reads", 0) + 1)  # first, so that no read goes uncounted
-        return map_leaves(problem.call(_evaluate, folder, problem.read_test()), float, finite)
+        study.set("test_reads", study.record().test_reads + 1)  # first, so that no read goes uncounted
+        return TestError(**map_leaves(problem.call(_evaluate, folder, problem.read_test()), float, finite))
 
 
 def _export(

@@ -1,5 +1,6 @@
 """Opens Optuna's storage, which holds the truth about every study: a database, or a journal file."""
 
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +17,9 @@ from optuna.study import StudyDirection
 
 from paceline.models.home import home
 from paceline.search.storage import journal
+from paceline.search.storage.file_store import Store
 from paceline.search.storage.journal import Journal
+from paceline.search.storage.writing import study_ids
 
 
 def storage_location() -> str:
@@ -30,7 +33,7 @@ class Database:
         self._storage = storage
 
     def names(self) -> dict[str, int]:
-        return {study.study_name: study._study_id for study in self._storage.get_all_studies()}
+        return study_ids(self._storage)
 
     def find(self, name: str) -> int:
         return self._storage.get_study_id_from_name(name)
@@ -40,6 +43,10 @@ class Database:
 
     def set(self, study: int, key: str, value: Any) -> None:
         self._storage.set_study_user_attr(study, key, value)
+
+    def beat(self, study: int, status: dict[str, Any]) -> None:
+        """Replaces the attribute `status` of a study whose driver stays the same, and keeps no history of it."""
+        self.set(study, "status", status)
 
     def open(self, study: int) -> tuple[BaseStorage, int]:
         """A storage that holds the study's trials, and the study's id in it."""
@@ -62,8 +69,10 @@ class Database:
 
 
 class JournalFile(Database):
+    """A journal only grows, so a driver's heartbeat goes to a file of its own, in a folder beside the journal."""
+
     def __init__(self, path: Path) -> None:
-        self._journal = _journal(path)
+        self._journal, self._beats = _journal(path), Store(f"{path}.live")
 
     def names(self) -> dict[str, int]:
         return self._journal.names()
@@ -72,11 +81,22 @@ class JournalFile(Database):
         return self.names()[name]
 
     def attrs(self, study: int) -> Mapping[str, Any]:
-        return self._journal.attrs(study)
+        attrs = self._journal.attrs(study)
+        if not (token := _driver(attrs)):
+            return attrs
+        try:
+            return attrs | {"status": json.loads(self._beats.get(token) or b"")}
+        except ValueError:  # the driver has yet to beat, or has ended since the journal was read
+            return self._journal.attrs(study)
 
     def set(self, study: int, key: str, value: Any) -> None:
-        self._entry(study)
+        before = self._journal.attrs(study)
         self._write(journal.SET_ATTR, study_id=study, user_attr={key: value})
+        if key == "status":
+            self._forget_beat(before)
+
+    def beat(self, study: int, status: dict[str, Any]) -> None:
+        self._beats.put(status["driver"]["token"], json.dumps(status).encode())
 
     def open(self, study: int) -> tuple[BaseStorage, int]:
         return JournalStorage(_StudyLines(self._journal, study, self._entry(study).creator)), 0
@@ -89,12 +109,17 @@ class JournalFile(Database):
             self._write(journal.CREATE_STUDY, uuid4(), study_name=name, directions=directions)
 
     def delete(self, study: int) -> None:
+        self._forget_beat(self._journal.attrs(study))
         self._write(journal.DELETE_STUDY, study_id=study)
         with suppress(OSError):  # such as a disk with no room for the copy. The next deletion tries again
             self._journal.compact()
 
     def sync(self) -> None:
         self._journal.sync()
+
+    def _forget_beat(self, attrs: Mapping[str, Any]) -> None:
+        if token := _driver(attrs):
+            self._beats.delete(token)
 
     def _entry(self, study: int) -> journal.Entry:
         if not (entry := self._journal.entry(study)):
@@ -103,6 +128,11 @@ class JournalFile(Database):
 
     def _write(self, operation: int, writer: object = "", **fields: Any) -> None:
         self._journal.append([{"op_code": operation, "worker_id": str(writer), **fields}])
+
+
+def _driver(attrs: Mapping[str, Any]) -> str | None:
+    """The token of the driver that wrote the study's status."""
+    return (attrs.get("status", {}).get("driver") or {}).get("token")
 
 
 class _StudyLines(BaseJournalBackend):

@@ -228,7 +228,8 @@ class Journal:
         if not self.path.exists():
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.touch()
-        status = self.path.stat()
+        with self.path.open("rb", buffering=0) as opened:  # on NFS, `stat` alone may answer from a cache
+            status = os.fstat(opened.fileno())
         if not self._file or not os.path.samestat(status, os.fstat(self._file.fileno())) or status.st_size < self._end:
             if self._file:
                 self._file.close()

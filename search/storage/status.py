@@ -7,7 +7,7 @@ from functools import cache
 from typing import Literal
 
 import psutil
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 HEARTBEAT, LEASE = 1.0, 20.0  # seconds
 
@@ -37,22 +37,27 @@ class DriverProcess(BaseModel):
             return True
 
 
-class Status(BaseModel):
+class Activity(BaseModel):
+    """What users are shown of a study's progress."""
+
     state: StudyState = "queued"
-    reason: str | None = None  # why it waits, stopped or failed
+    reason: str | None = Field(None, description="Why it waits, stopped or failed")
     phase: Literal["search", "confirm", "refit", "test"] | None = None
+    elapsed: float = Field(0.0, description="Seconds spent running, over all of its drivers")
+    epochs: int = Field(0, description="Trial-epochs trained")
+    rate: float = Field(0.0, description="Trial-epochs a second, lately", examples=[61.5])
+    progress: float = Field(0.0, description="From 0 to 1", examples=[0.4])
+    time_left: float | None = Field(None, description="Seconds", examples=[240.0])
+    workers: int = 0
+    engine: str | None = Field(None, examples=["fused"])
+    notes: list[str] = Field([], description="What to know about its data, its parameters and its engines")
+
+
+class Status(Activity):
     driver: DriverProcess | None = None
     beat: float = 0.0  # Unix time of writing
-    elapsed: float = 0.0  # seconds spent running, over all of its drivers
-    searched: float = 0.0  # the part of them that counts against a time budget
-    epochs: int = 0  # trial-epochs trained
-    rate: float = 0.0  # trial-epochs a second, lately
-    progress: float = 0.0  # 0 to 1
-    time_left: float | None = None  # seconds
-    workers: int = 0
+    searched: float = 0.0  # the part of `elapsed` that counts against a time budget
     running: dict[int, tuple[int, float | None]] = {}  # by trial: epochs done, and the objective after them
-    engine: str | None = None
-    notes: list[str] = []
 
     @property
     def driven(self) -> bool:

@@ -1,6 +1,5 @@
 """A stored trial as users see it, and how trials rank."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -8,6 +7,7 @@ from typing import Any, Literal
 from optuna.trial import FrozenTrial, TrialState
 
 from paceline.search.spec.study_spec import StudySpec
+from paceline.search.storage.record import finite
 
 TrialStateName = Literal["waiting", "running", "complete", "pruned", "diverged", "failed"]
 STATES: tuple[TrialStateName, ...] = ("complete", "pruned", "diverged", "failed", "running", "waiting")
@@ -18,11 +18,6 @@ _NAMES: dict[TrialState, TrialStateName] = {
     TrialState.PRUNED: "pruned",
     TrialState.FAIL: "failed",
 }
-
-
-def finite(value: float | None) -> float | None:
-    """JSON has no NaN or infinity."""
-    return value if value is not None and math.isfinite(value) else None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Writes changed trials to Optuna's storage: to a journal line by line, and to a database in one transaction.
 
 Optuna's own calls cost a database several statements and a commit for each value, which a few GPUs outrun.
+The storage's private names are used in this module alone.
 """
 
 import json
@@ -26,6 +27,11 @@ class Change:
     trial_id: int | None  # the storage's, once it holds the trial
     entries: Entries  # that the storage lacks
     moved: bool  # whether the stored state is another
+
+
+def study_ids(storage: BaseStorage) -> dict[str, int]:
+    """By name, in one query."""
+    return {study.study_name: study._study_id for study in storage.get_all_studies()}
 
 
 def entries(trial: FrozenTrial) -> Entries:

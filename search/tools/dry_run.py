@@ -26,6 +26,7 @@ from paceline.search.driver.running import check
 from paceline.search.errors import StudyFailed
 from paceline.search.spec.space import Space
 from paceline.search.spec.study_spec import MAX_TRIALS, StudySpec
+from paceline.search.storage.record import DataReading
 from paceline.search.studies import Studies, UnknownStudy
 
 SAMPLES = 6  # settings drawn from the space. Those of one shape are timed once
@@ -38,7 +39,7 @@ ENDING_SECONDS = 4.0  # for the test, the export and MLflow
 class Forecast:
     name: str
     task: str
-    data: dict[str, Any] | None  # as in a study's summary
+    data: DataReading | None
     device: str
     workers: int
     engine: str
@@ -84,7 +85,7 @@ def dry_run(spec: StudySpec, folder: Path) -> Forecast:
     return Forecast(
         spec.name,
         problem.dataset.schema.task,
-        problem.origin()["reading"],
+        problem.origin().reading,
         "gpu" if placement.gpu else "cpu",
         workers,
         ", ".join(sorted({name for timing in timings for name in timing.engines})),
@@ -100,7 +101,7 @@ def _draw(space: Space) -> list[Any]:
     study, drawn = create_study(sampler=samplers.RandomSampler(space.spec.seed)), []
     for _ in range(SAMPLES):
         with suppress(InputError):
-            drawn.append(dict(space.params(space.draw(study.ask()._suggest))))
+            drawn.append(dict(space.params(space.draw(study.ask()))))
     return drawn or [dict(space.corners[0])]
 
 

@@ -9,9 +9,10 @@ from paceline.models.errors import InputError
 from paceline.models.training.selection import GpuUnfit
 from paceline.search.driver.running import check
 from paceline.search.errors import StudyFailed
+from paceline.search.storage.record import Origin
 from paceline.search.storage.trials import Trial
 from paceline.search.studies import Study
-from paceline.search.worker.messages import Assignment, Reply
+from paceline.search.worker.messages import Assignment
 from paceline.search.worker.training import Training
 
 
@@ -25,22 +26,15 @@ def find_trial(study: Study, number: int) -> Trial:
 def rerun(study: Study, trial: Trial) -> Iterator[dict[str, float]]:
     """Yields each epoch's metrics, to the last epoch even if the trial was pruned."""
     spec = study.spec
-    problem = check(spec, Path(study.attrs()["origin"]["folder"]))
+    problem = check(spec, Path((study.record().origin or Origin()).folder))
     assert trial.seed is not None
     unhurried = spec.model_copy(update={"budget": spec.budget.model_copy(update={"trial_time": None})})
-    work = Reply(assignments=[Assignment("rerun", "trial", spec.values(trial.params), trial.seed)])
+    work = [Assignment("rerun", "trial", spec.values(trial.params), trial.seed)]
     for gpu in (spec.resources.device != "cpu" and not gpu_obstacle(), False):
-        with suppress(GpuUnfit):
-            training = Training(
-                unhurried, problem.space.model, problem.dataset, prepare(gpu, spec.resources.threads), None
-            )
-            training.apply(work)
-            break
-    while True:
-        training.train_epoch()
-        for report in training.request("").reports:
-            yield from report.curve
-            if report.end == "failed":
-                raise StudyFailed(report.reason)
-            if report.end:
-                return
+        with suppress(GpuUnfit):  # which shows before the first epoch
+            device = prepare(gpu, spec.resources.threads)
+            for report in Training(unhurried, problem.space.model, problem.dataset, device, None).finish(work):
+                yield from report.curve
+                if report.end == "failed":
+                    raise StudyFailed(report.reason)
+            return

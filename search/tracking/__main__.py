@@ -42,7 +42,7 @@ class Parent:
 
 def follow(study: Study, parent: Parent) -> str:
     """Mirrors the study until the parent asks for the end, and returns the answer."""
-    in_doubt = not study.attrs().get("mlflow", {"caught_up": True})["caught_up"]
+    in_doubt = (mirrored := study.record().mlflow) is not None and not mirrored.caught_up
     note(study, **{"caught_up": False} if study.status().driven else {})  # before the slow import: a kill may come
 
     with uncollected():

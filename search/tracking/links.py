@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from paceline.models.home import home
+from paceline.search.storage.record import MirrorState
 from paceline.search.studies import Study
 
 _PAGE = 1000  # trials to a file, so that a new run costs the same in a study of any size
@@ -34,7 +35,7 @@ def save_run_ids(study: Study, run_ids: Mapping[int, str], changed: Iterable[int
 
 def note(study: Study, **changes: Any) -> None:
     """Updates the study's `mlflow` attribute."""
-    stored = study.attrs().get("mlflow")
-    wanted = (stored or {"experiment_id": None, "run_id": None, "model": None, "caught_up": False}) | changes
+    stored = study.record().mlflow
+    wanted = (stored or MirrorState()).model_copy(update=changes)
     if wanted != stored:
         study.set("mlflow", wanted)

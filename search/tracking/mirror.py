@@ -22,7 +22,7 @@ FILES_PAUSE = 30.0  # seconds after the artifact store has failed
 
 class Mirror:
     def __init__(self, study: Study, in_doubt: bool = False) -> None:
-        self._study, self._identity = study, study.attrs()["identity"]["id"]
+        self._study, self._identity = study, study.record().identity.id
         self._token = uuid4().hex.encode()
         self._runs: Runs | None = None
         self._registered: set[tuple[str, str]] = set()  # results, each with the study's run at the time
@@ -115,8 +115,8 @@ class Mirror:
         if run.files != parent.stamp:
             runs.write_files(parent)
             yield
-        if result := study.attrs().get("result"):
-            key = records.digest([self._identity, result])
+        if result := study.record().result:
+            key = records.digest([self._identity, study.attrs()["result"]])
             if (key, run.id) not in self._registered:
                 note(study, model=winner.register(self._client, study, result, key, run.id))
                 self._registered.add((key, run.id))

@@ -12,6 +12,7 @@ from mlflow.entities import Metric
 
 from paceline.models import registry
 from paceline.search.errors import redact
+from paceline.search.results.summary import Summary
 from paceline.search.spec.study_spec import StudySpec
 from paceline.search.storage.trials import Trial
 from paceline.search.trees import map_leaves
@@ -96,29 +97,30 @@ def of_trial(trial: Trial, undrawn: Mapping[str, Any], parent: str, own_seed: bo
     )
 
 
-def of_study(summary: Mapping[str, Any], beat: float) -> Record:
-    """From `summarise`. The figures are left out until the study has ended."""
-    spec, state = summary["spec"], summary["state"]
+def of_study(summary: Summary, beat: float) -> Record:
+    """The figures are left out until the study has ended."""
+    spec, state = summary.spec, summary.state
     params = {name: value for name, value in spec.items() if name not in ("params", "budget")}
     params |= {f"params.{name}": value for name, value in spec["params"].items()}
-    tags = {STATE: state, "paceline.reason": summary["reason"] or "", "paceline.budget": spec["budget"]}
-    tags |= {f"version.{package}": version for package, version in (summary["versions"] or {}).items()}
-    files, figures = {"spec.json": spec}, {}
+    tags = {STATE: state, "paceline.reason": summary.reason or "", "paceline.budget": spec["budget"]}
+    tags |= {f"version.{package}": version for package, version in (summary.versions or {}).items()}
+    files = {"spec.json": spec}
+    figures: dict[str, float | None] = {}
     if state not in ("queued", "running"):
-        best = summary["best"] or {}
-        test = best.get("test_error") or {}
-        files["summary.json"] = {name: value for name, value in summary.items() if name != "mlflow"}
-        tags |= {"paceline.best_trial": best.get("number", ""), "paceline.engine": summary["engine"] or ""}
-        tags |= {"paceline.notes": "\n".join(summary["notes"])} if summary["notes"] else {}
-        figures = {f"trials_{name}": count for name, count in summary["counts"].items()}
-        figures |= {f"best_{name}": value for name, value in best.get("metrics", {}).items()}
-        figures |= {"test_error": test.get("mean")} | {f"test_error_{n}": test.get(n) for n in ("sd", "ensemble")}
-    trials = sum(summary["counts"].values())
+        best = summary.best
+        files["summary.json"] = summary.model_dump(exclude={"mlflow"})
+        tags |= {"paceline.best_trial": best.number if best else "", "paceline.engine": summary.engine or ""}
+        tags |= {"paceline.notes": "\n".join(summary.notes)} if summary.notes else {}
+        figures |= {f"trials_{name}": count for name, count in summary.counts.items()}
+        figures |= {f"best_{name}": value for name, value in (best.metrics if best else {}).items()}
+        if test := best and best.test_error:
+            figures |= {"test_error": test.mean, "test_error_sd": test.sd, "test_error_ensemble": test.ensemble}
+    trials = sum(summary.counts.values())
     return Record(
-        name=summary["name"],
+        name=summary.name,
         state=state,
-        started=summary["created"],
-        ended=beat or summary["created"],
+        started=summary.created,
+        ended=beat or summary.created,
         stamp=digest([tags, files]),
         tags=_strings(tags),
         params=_strings(params),

@@ -3,10 +3,8 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 from uuid import uuid4
 
 import mlflow.pyfunc
@@ -24,6 +22,7 @@ from pydantic import TypeAdapter
 import paceline.models
 from paceline.models.data.dataset import Schema
 from paceline.search.storage.file_store import Store
+from paceline.search.storage.record import Conclusion
 from paceline.search.storage.scratch import scratch_folder
 from paceline.search.studies import Study
 from paceline.search.tracking.links import embedded_uri
@@ -33,9 +32,9 @@ from paceline.search.tracking.records import OWNER, RESULT, STUDY
 REQUIREMENTS = ("mlflow", "torch", "numpy", "pandas", "pyarrow", "pydantic", "safetensors", "filelock", "rich")
 
 
-def register(client: MlflowClient, study: Study, result: Mapping[str, Any], key: str, run_id: str) -> str:
+def register(client: MlflowClient, study: Study, result: Conclusion, key: str, run_id: str) -> str:
     """The models:/ address of this result's one version. `key` tells results apart."""
-    identity = study.attrs()["identity"]["id"]
+    identity = study.record().identity.id
     name = _own_name(client, study)
 
     def versions() -> list[ModelVersion]:
@@ -47,12 +46,12 @@ def register(client: MlflowClient, study: Study, result: Mapping[str, Any], key:
     files = get_artifact_repository(source, tracking_uri=client.tracking_uri)
     if not earlier or not files.list_artifacts():  # `mlflow gc` takes a deleted run's files, and leaves the version
         with scratch_folder() as scratch:
-            (study.store / result["model"]).download(scratch / "winner")
+            (study.store / result.model).download(scratch / "winner")
             save(scratch / "winner", scratch / "model")
             files.log_artifacts(str(scratch / "model"))
     if not earlier:
         client.create_model_version(
-            name, source, run_id, {RESULT: key, STUDY: identity, "paceline.winner": result["winner"]}
+            name, source, run_id, {RESULT: key, STUDY: identity, "paceline.winner": result.winner}
         )
     first, *repeats = versions()
     for repeat in repeats:  # from a request that arrived after it was given up
@@ -65,7 +64,7 @@ def _own_name(client: MlflowClient, study: Study) -> str:
 
     A model is ours if it was made from this store, which a deleted study of the same name may have done.
     """
-    identity, store = study.attrs()["identity"]["id"], Store(study.store.root)
+    identity, store = study.record().identity.id, Store(study.store.root)
     if not store.get("id"):
         store.put("id", uuid4().hex.encode())
     owner = (store.get("id") or b"").decode()

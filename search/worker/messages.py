@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from paceline.search.storage.record import MemberResult, finite
+
 
 @dataclass(frozen=True)
 class Assignment:
@@ -14,7 +16,7 @@ class Assignment:
     values: dict[str, Any]
     seed: int
     rungs: frozenset[int] = frozenset()  # epochs after which it may be pruned
-    head: str = "softmax"  # of a refit
+    exports: dict[str, str] = field(default_factory=dict)  # files in the store to save it as, each with its head
     apart: bool = False  # it was training as its worker died, and gets a cohort of its own
 
 
@@ -27,6 +29,14 @@ class Report:
     reason: str | None = None
     retry: bool = False  # it failed, but perhaps through no fault of its own
     heads: dict[str, float] = field(default_factory=dict)  # validation error by head, of a confirmation
+
+    def result(self) -> MemberResult:
+        """For the last report of a network that did not fail."""
+        return MemberResult(
+            diverged=self.end == "diverged",
+            metrics={name: finite(value) for name, value in self.curve[-1].items()},
+            heads={name: finite(error) for name, error in self.heads.items()},
+        )
 
 
 @dataclass(frozen=True)

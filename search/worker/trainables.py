@@ -1,6 +1,5 @@
 """The built-in models as class Trainables, for people who write their own `tune.Tuner`."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,8 +8,6 @@ import ray
 import torch
 from pydantic import BaseModel, Field, ValidationError
 from ray import tune
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
 
 from paceline.models import registry
 from paceline.models.data.loading import load
@@ -18,10 +15,11 @@ from paceline.models.device import gpu_obstacle, prepare
 from paceline.models.engine import OPTIMIZER, State
 from paceline.models.errors import InputError
 from paceline.models.params import Params
-from paceline.models.training.cohort import Cohort, Member, diverged
+from paceline.models.training.cohort import Cohort, Member, Metrics, diverged
 from paceline.models.training.selection import Selector
 from paceline.models.training.subsets import DeviceData
 from paceline.search.spec.study_spec import Data, SpecError, problems
+from paceline.search.worker.checkpoints import Checkpoint
 
 CHECKPOINT = "member.safetensors"
 # What a diverged trial scores. NaN leaves a trial running in Optuna, and infinity turns ASHA's cut-off into NaN.
@@ -50,15 +48,15 @@ class CohortTrainable(tune.Trainable):
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         """The member starts when first needed, since Tune may yet bring a checkpoint."""
         self.config, self._started = new_config, False
-        self._metrics: dict[str, float] = {}
+        self._curve: list[Metrics] = []
         return True
 
     def step(self) -> dict[str, Any]:
         cohort = self._cohort()
         params = cohort.members[0].params
         if cohort.epochs[0] < params.epochs:  # a checkpoint can be of the last epoch
-            self._metrics = cohort.train_epoch()[0]
-        metrics, lost = self._metrics, diverged(self._metrics)
+            self._curve.append(cohort.train_epoch()[0])
+        metrics, lost = self._curve[-1], diverged(self._curve[-1])
         if lost:
             metrics = {
                 "train_loss": WORST,
@@ -70,16 +68,16 @@ class CohortTrainable(tune.Trainable):
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         cohort = self._cohort()
-        about = {"epoch": cohort.epochs[0], "params": cohort.members[0].params.model_dump(), "metrics": self._metrics}
-        save_file(cohort.engine.state(0), Path(checkpoint_dir, CHECKPOINT), {"member": json.dumps(about)})
+        saved = Checkpoint([cohort.engine.state(0)], self._curve, cohort.members[0].params.model_dump())
+        Path(checkpoint_dir, CHECKPOINT).write_bytes(saved.pack())
 
     def load_checkpoint(self, checkpoint: Any) -> None:
         """The weights and the epoch come from the checkpoint, the hyperparameters from the config."""
         file = Path(checkpoint, CHECKPOINT)
-        with safe_open(file, "pt") as stored:
-            about = json.loads(stored.metadata()["member"])
-        self._start(self._params(about["params"]), load_file(file), about["epoch"])
-        self._metrics = about["metrics"]
+        if not (saved := Checkpoint.unpack(file.read_bytes())):
+            raise InputError(f"{file} is damaged")
+        self._start(self._params(saved.params), saved.states[0], len(saved.curve))
+        self._curve = saved.curve
 
     def _cohort(self) -> Cohort:
         if not self._started:

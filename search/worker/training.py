@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -22,7 +23,7 @@ from paceline.models.training.selection import GpuUnfit
 from paceline.models.training.subsets import DeviceData, Rows
 from paceline.search.spec.study_spec import StudySpec
 from paceline.search.storage.file_store import Store
-from paceline.search.worker import checkpoints
+from paceline.search.worker.checkpoints import Checkpoint
 from paceline.search.worker.messages import Assignment, Reply, Report, Request
 
 CHECKPOINT_SECONDS = 3.0  # at the least; more if writing them would take over CHECKPOINT_SHARE of the time
@@ -70,13 +71,17 @@ class Training:
     def busy(self) -> bool:
         return bool(self._active or self._queue)
 
+    @property
+    def notes(self) -> frozenset[str]:
+        return frozenset(self._pool.notes)
+
     def request(self, worker: str) -> Request:
         """Asks for a quarter more than fits, so that a slot that empties never waits for the coordinator."""
         fits = len(self._active) + self._pool.room(self._latest) if self._latest else 1
         reports, epochs, self._reports, self._epochs = self._reports, self._epochs, {}, 0
         self.urgent = False
         holding = list({*self._queue, *self._active, *reports})
-        engines, notes = frozenset(self._pool.engines), frozenset(self._pool.notes)
+        engines, notes = frozenset(self._pool.engines), self.notes
         return Request(worker, holding, fits + fits // 4, list(reports.values()), epochs, engines, notes, self._pace)
 
     def apply(self, reply: Reply) -> None:
@@ -98,6 +103,13 @@ class Training:
                 retry = "ModuleNotFoundError" in str(error)  # this node lacks a package that the driver's has
                 self._reports[assignment.key] = Report(assignment.key, 0, end="failed", reason=str(error), retry=retry)
         self.urgent |= first  # only now is the cohort's size known
+
+    def finish(self, assignments: list[Assignment]) -> Iterator[Report]:
+        """Trains them to their ends with no coordinator, and yields each one's news after each epoch."""
+        self.apply(Reply(assignments=assignments))
+        while self.busy or self._reports:
+            self.train_epoch()
+            yield from self.request("").reports
 
     def time_epoch(self) -> None:
         """On a CPU, times a few steps before the first epoch, so that a long study can say so at its start."""
@@ -169,8 +181,9 @@ class Training:
             if not self._pool.room(run.members):
                 break
             saved = self._checkpoints.get(key) if self._checkpoints else None
-            states, run.curve = checkpoints.unpack(saved)
-            if saved is not None and not states:
+            checkpoint = Checkpoint.unpack(saved)
+            states, run.curve = (checkpoint.states, checkpoint.curve) if checkpoint else ([], [])
+            if saved is not None and not checkpoint:  # from its seed, it comes to the same result
                 self._pool.notes.add("a damaged checkpoint was passed over, and its network trained from the start")
             if run.assignment.apart:
                 self._pool.keep_apart(key)
@@ -181,33 +194,36 @@ class Training:
 
     def _conclude(self, keys: list[str]) -> None:
         """Fits the heads of confirmed and refitted members, together for all that share a cohort."""
-        batches: dict[tuple[Cohort, str, tuple[str, ...]], dict[str, list[int]]] = defaultdict(dict)
+        batches: dict[tuple[Cohort, tuple[str, ...], tuple[str, ...]], dict[str, list[int]]] = defaultdict(dict)
         for key in keys:
             run, (cohort, slots) = self._active[key], self._pool.place(key)
-            kind: str = run.assignment.kind
-            names = (run.assignment.head,) if kind == "refit" else self._model.heads(run.members[0].params)
-            if kind == "refit" or (kind == "confirm" and len(names) > 1 and self._schema.task == "classification"):
-                batches[cohort, kind, names][key] = slots
-        for (cohort, kind, names), places in batches.items():
+            names, exported = self._model.heads(run.members[0].params), tuple(run.assignment.exports.values())
+            choosing = run.assignment.kind == "confirm" and len(names) > 1 and self._schema.task == "classification"
+            if choosing or exported:
+                batches[cohort, names if choosing else (), exported][key] = slots
+        for (cohort, scored, exported), places in batches.items():
             if not places.keys() <= self._active.keys():  # an earlier batch has taken their cohort with it
                 continue
             try:
                 with doing("fitting heads", places):
-                    self._fit_heads(cohort, kind, names, places)
+                    self._fit_heads(cohort, scored, exported, places)
             except Exception as error:
                 for key, outcome in self._pool.abandon(next(iter(places)), error).items():
                     self._drop(key, outcome)
 
-    def _fit_heads(self, cohort: Cohort, kind: str, names: tuple[str, ...], places: dict[str, list[int]]) -> None:
+    def _fit_heads(
+        self, cohort: Cohort, scored: tuple[str, ...], exported: tuple[str, ...], places: dict[str, list[int]]
+    ) -> None:
         slots = [slot for own in places.values() for slot in own]
-        if kind == "refit":
+        fitted = heads.fit(cohort, slots, scored + exported)
+        if scored:
+            errors = dict(zip(slots, heads.score_heads(cohort, slots, scored, fitted), strict=True))
+            for key, own in places.items():
+                self._reports[key].heads = {name: fmean(errors[slot][name] for slot in own) for name in scored}
+        for index, head in enumerate(exported):
             assert self._store
-            for key, state in zip(places, heads.export_members(cohort, slots, names[0]), strict=True):
-                (self._store / "refits").put(key, checksums.dumps(state))
-            return
-        errors = dict(zip(slots, heads.score_heads(cohort, slots, names), strict=True))
-        for key, own in places.items():
-            self._reports[key].heads = {name: fmean(errors[slot][name] for slot in own) for name in names}
+            for key, state in zip(places, heads.export_members(cohort, slots, head, fitted), strict=True):
+                (self._store / "refits").put([*self._active[key].assignment.exports][index], checksums.dumps(state))
 
     def _checkpoint(self) -> None:
         interval = max(CHECKPOINT_SECONDS, self._checkpoint_cost * len(self._active) / CHECKPOINT_SHARE)
@@ -215,6 +231,6 @@ class Training:
             start = time.monotonic()
             if self._checkpoints and start - run.saved_at >= interval:
                 cohort, slots = self._pool.place(key)
-                self._checkpoints.put(key, checkpoints.pack([cohort.engine.state(slot) for slot in slots], run.curve))
+                self._checkpoints.put(key, Checkpoint([cohort.engine.state(slot) for slot in slots], run.curve).pack())
                 run.saved_at = time.monotonic()
                 self._checkpoint_cost = run.saved_at - start

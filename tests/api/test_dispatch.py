@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from paceline.api import background, dispatch, job
-from paceline.api.dispatch import MAX_WAITING, Ticket
+from paceline.api.dispatch import MAX_WAITING
 from paceline.api.ray_jobs import RayJobs
 from paceline.search.spec.study_spec import parse_spec
 from paceline.search.storage.status import LEASE, DriverProcess, Status
@@ -109,7 +109,7 @@ def test_a_job_that_died_gives_its_study_the_reason_once_the_lease_is_over(servi
     run_elsewhere(study, since=LEASE + 1)
     service.dispatcher.reconcile()
     assert study.status().state == state and reason in study.status().reason
-    assert Ticket.of(study).stage == "closed"
+    assert study.record().job.stage == "closed"
 
 
 def test_logs_hide_secrets_and_outlive_the_cluster(client, service, jobs_api):

@@ -28,7 +28,7 @@ from tests.search import written
 def test_a_study_started_elsewhere_is_served_with_the_command_lines_summary(client):
     study = made_up.study("older", 8)
     made_up.study("newer", 5, "running", budget=10)
-    assert client.get("/studies/older").json() == summarise(study) | {"mlflow_url": None}
+    assert client.get("/studies/older").json() == summarise(study).model_dump() | {"mlflow_url": None}
     newer, older = client.get("/studies").json()
     assert (older["name"], newer["progress"], newer["rate"], newer["time_left"]) == ("older", 0.5, 60, 1)
 

@@ -97,7 +97,7 @@ class Chaos:
     def _damage_journal(self):
         """A line that no trial's result depends on, since a result has only one copy."""
         content = (home() / "optuna.log").read_bytes()
-        if places := [found.start() for found in re.finditer(rb'"status":', content)][:-1]:
+        if places := [found.start() for found in re.finditer(rb'"mlflow":', content)][:-1]:
             self._zero(home() / "optuna.log", self.random.choice(places), 20)
         return bool(places)
 

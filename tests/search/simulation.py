@@ -72,4 +72,4 @@ class Simulation:
 
     @property
     def summary(self):
-        return summarise(self.study)
+        return summarise(self.study).model_dump()

@@ -62,6 +62,7 @@ def add_many(study, rows, ranges=RANGES):
 
 
 def crown(study, winner, test_error, model="model"):
-    study.set(
-        "result", {"trials": len(study.trials()), "winner": winner, "model": model, "best": {"test_error": test_error}}
-    )
+    spread = {"mean": 0.1, "sd": None, "seeds": 1}
+    best = {"confirmed": spread, "head": "softmax", "heads": {}, "leaders": [], "runner_up": None}
+    best["test_error"] = spread | {"ensemble": 0.1} | test_error
+    study.set("result", {"trials": len(study.trials()), "winner": winner, "model": model, "best": best})

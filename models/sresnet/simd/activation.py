@@ -16,7 +16,7 @@ COLUMNS = 6  # of `norm`, which has a row for each map
 MEAN, SCALE, BETA, INVERSE_SD, SLOPE, OFFSET = range(COLUMNS)
 
 
-class Dropout(NamedTuple):
+class DropoutKeys(NamedTuple):
     keys: np.ndarray  # [blocks, LANES] int32, a key for each sample; empty for no dropout
     multipliers: np.ndarray  # int32, one for each element of a sample
     below: float  # the `masks.threshold`
@@ -81,7 +81,7 @@ def _piece(z: np.ndarray, norm: np.ndarray, block: int, pixel: int, m: int) -> t
 
 @inlined
 def _mask(keys: np.ndarray, multipliers: np.ndarray, below: float, gain: np.ndarray, block: int, element: int) -> Any:
-    """What a `Dropout` multiplies an element by."""
+    """What a `DropoutKeys` multiplies an element by."""
     if not len(keys):
         return load(gain, (block,))
     return load(gain, (block,)) * (draws(keys, (block,), multipliers[element]) < full(below))

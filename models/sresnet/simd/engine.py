@@ -13,10 +13,10 @@ from paceline.models.engine import State
 from paceline.models.engines.reference import ReferenceEngine
 from paceline.models.params import Params
 from paceline.models.sresnet.simd import maps
-from paceline.models.sresnet.simd.activation import Dropout
+from paceline.models.sresnet.simd.activation import DropoutKeys
 from paceline.models.sresnet.simd.compiling import match_torch_threads
 from paceline.models.sresnet.simd.lanes import LANES
-from paceline.models.sresnet.simd.layer import Layer
+from paceline.models.sresnet.simd.layer import SimdLayer
 
 NO_KEYS = np.zeros((0, LANES), np.int32)
 
@@ -26,8 +26,8 @@ class _Pass(NamedTuple):
 
     samples: int
     training: bool
-    keep_all: Dropout
-    dropouts: list[Dropout]  # by layer
+    keep_all: DropoutKeys
+    dropouts: list[DropoutKeys]  # by layer
     gates: np.ndarray  # by residual block, each [blocks, LANES]
     unpooled: list[np.ndarray]
 
@@ -52,7 +52,7 @@ class _Network(nn.Module):
     def __init__(self, plain: Any, input_shape: tuple[int, ...]) -> None:
         super().__init__()
         self.plain, threads = plain, match_torch_threads()
-        self._layers = [Layer(layer, threads) for layer in (*plain.layers, plain.dense)]
+        self._layers = [SimdLayer(layer, threads) for layer in (*plain.layers, plain.dense)]
         largest = max(math.prod(input_shape[1:]) * plain.width, self._layers[-1].units)
         self._multipliers = masks.multipliers(largest, torch.device("cpu")).numpy()
         self._p_s, self._gain, self._below_p_h = (kept.item() for kept in (plain.p_s, plain.gain, plain.below_p_h))
@@ -86,14 +86,14 @@ class _Network(nn.Module):
         """With a `key` it is a training pass, with the masks that the plain module would draw."""
         plain, count = self.plain, len(self._layers)
         real = (np.arange(samples + -samples % LANES) < samples).astype(np.float32).reshape(-1, LANES)
-        keep_all = Dropout(NO_KEYS, self._multipliers, 0.0, real)
+        keep_all = DropoutKeys(NO_KEYS, self._multipliers, 0.0, real)
         if key is None:
             return _Pass(samples, False, keep_all, [keep_all] * count, np.stack([real * self._p_s] * count), [])
         layer_keys = masks.derive(key.numpy()[None], np.arange(count, dtype=np.int32))
         keys = masks.sample_keys(layer_keys, real.size).reshape(count, -1, LANES)
         gates = plain.gates(torch.from_numpy(keys)).numpy()[..., 0] * real
         gain = real * self._gain
-        dropouts = [Dropout(own, self._multipliers, self._below_p_h, gain) for own in keys]
+        dropouts = [DropoutKeys(own, self._multipliers, self._below_p_h, gain) for own in keys]
         return _Pass(samples, True, keep_all, dropouts, gates, [])
 
     def _trunk(self, x: Tensor, run: _Pass) -> np.ndarray:

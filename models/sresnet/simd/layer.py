@@ -9,7 +9,7 @@ from paceline.models.sresnet import network
 from paceline.models.sresnet.simd import maps
 from paceline.models.sresnet.simd.activation import (
     COLUMNS,
-    Dropout,
+    DropoutKeys,
     activate,
     activate_backward,
     normalise,
@@ -29,7 +29,7 @@ def _filters(weight: Tensor) -> np.ndarray:
     return array[:, None, None] if array.ndim == 2 else array.transpose(0, 2, 3, 1)
 
 
-class Layer:
+class SimdLayer:
     def __init__(self, plain: network.Layer, threads: int) -> None:
         linear: Any = plain.linear
         norm: Any = plain.norm
@@ -49,7 +49,7 @@ class Layer:
     def forward(
         self,
         x: np.ndarray,
-        dropout: Dropout,
+        dropout: DropoutKeys,
         samples: int,
         training: bool,
         shortcuts: tuple[np.ndarray, np.ndarray, np.ndarray] = (NO_MAPS, NO_MAPS, NO_GATES),

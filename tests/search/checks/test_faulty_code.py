@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from paceline.search.worker import checkpoints
+from paceline.search.worker.checkpoints import Checkpoint
 from tests.benchmarks import faulty_net
 from tests.processes import Run, paceline, until
 
@@ -62,7 +62,7 @@ def test_frozen_worker_is_replaced_and_a_damaged_checkpoint_restarts_its_trial(t
     spec["params"]["epochs"] = 40
     with Run(spec, tmp_path) as run:
         store = until(lambda: run.study.store / "checkpoints")
-        until(lambda: checkpoints.unpack(store.get("trial-0"))[1])
+        until(lambda: Checkpoint.unpack(store.get("trial-0")))
         (worker,) = run.family("ray::Worker")
         worker.suspend()
         content = store.get("trial-0")

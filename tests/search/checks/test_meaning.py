@@ -18,6 +18,7 @@ from paceline.models.training.selection import Selector
 from paceline.models.training.subsets import DeviceData
 from paceline.search.checks.problem import Problem
 from paceline.search.driver.running import check
+from paceline.search.results.summary import summarise
 from paceline.search.spec.parsing import parse_text
 from paceline.search.spec.study_spec import parse_spec
 from tests.search.simulation import Simulation
@@ -188,7 +189,7 @@ def test_summary_shows_the_label_the_task_and_the_columns(problem):
     found = problem(TABLE.assign(store=7, idx=range(400)), model="dbn", confirm="none")
     simulation = Simulation(found.space.spec)
     simulation.study.set("origin", found.origin())
-    lines = [" ".join(line.split()) for line in describe(simulation.summary).splitlines()]
+    lines = [" ".join(line.split()) for line in describe(summarise(simulation.study)).splitlines()]
     assert lines[1:5] == [
         "Data classification of label; rows: 280 train, 60 validation, 60 test",
         "Columns a, b, c, d",
@@ -202,5 +203,5 @@ def test_study_of_release_0_1_0_keeps_the_rows_that_it_began_with(problem, tmp_p
     old = Problem.of(found.space.spec, tmp_path, legacy=True)
     assert old.dataset.schema.columns[-1] == "No" and old.dataset.fingerprint != found.dataset.fingerprint
     study = Simulation(found.space.spec).run(4).study
-    study.set("origin", {name: value for name, value in old.origin().items() if name != "reading"})
+    study.set("origin", old.origin().model_dump(exclude={"reading"}))
     assert check(found.space.spec, tmp_path).dataset.fingerprint == old.dataset.fingerprint

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from paceline.search.worker import checkpoints
+from paceline.search.worker.checkpoints import Checkpoint
 from tests.benchmarks.faults import inject
 from tests.processes import Run, assert_mirrored, free_port, paceline, tiny_spec, until
 
@@ -16,7 +16,8 @@ ONE_WORKER = {"workers": 1, "threads": 1, "device": "cpu"}
 
 
 def saved_epochs(run):
-    return len(checkpoints.unpack((run.study.store / "checkpoints").get("trial-0"))[1])
+    saved = Checkpoint.unpack((run.study.store / "checkpoints").get("trial-0"))
+    return len(saved.curve) if saved else 0
 
 
 def test_study_comes_out_whole_from_random_kills(tmp_path):

@@ -33,18 +33,20 @@ def lucky_first(gap=0.1, best_head="softmax"):
 def test_winner_is_chosen_by_its_mean_over_fresh_seeds_and_then_refitted():
     simulation = Simulation(study(), lucky_first(best_head="svm@0.01")).run()
     winner, verdict = simulation.coordinator.choice
-    assert (winner.params["p_s"], verdict["head"]) == (0.2, "svm@0.01")
-    assert verdict["confirmed"] == {"mean": pytest.approx(1.015), "sd": pytest.approx(0.0129, abs=1e-4), "seeds": 4}
+    assert (winner.params["p_s"], verdict.head) == (0.2, "svm@0.01")
+    assert dict(verdict.confirmed) == {"mean": pytest.approx(1.015), "sd": pytest.approx(0.0129, abs=1e-4), "seeds": 4}
     seeds = {kind: {a.seed for a in simulation.given if a.kind == kind} for kind in ("trial", "confirm", "refit")}
     assert [len(own) for own in seeds.values()] == [3, 4, 4]
     assert len(set.union(*seeds.values())) == 11
-    assert {(a.values["p_s"], a.head) for a in simulation.given if a.kind == "refit"} == {(0.2, "svm@0.01")}
+    assert {(a.values["p_s"], *a.exports.values()) for a in simulation.given if a.kind == "refit"} == {
+        (0.2, "svm@0.01")
+    }
 
 
 @pytest.mark.parametrize(("gap", "within_noise"), [(0.02, True), (0.025, False)])
 def test_runner_up_is_within_noise_when_a_t_test_cannot_tell_it_from_the_winner(gap, within_noise):
-    runner_up = Simulation(study(), lucky_first(gap)).run().coordinator.choice[1]["runner_up"]
-    assert (runner_up["number"], runner_up["within_noise"]) == (2, within_noise)
+    runner_up = Simulation(study(), lucky_first(gap)).run().coordinator.choice[1].runner_up
+    assert (runner_up.number, runner_up.within_noise) == (2, within_noise)
 
 
 def test_leader_that_diverges_under_one_seed_loses_to_one_that_never_does():

@@ -15,6 +15,7 @@ from paceline.api.cli import main
 from paceline.search.results import summary
 from paceline.search.results.summary import summarise
 from paceline.search.storage import backends, journal
+from paceline.search.storage.status import DriverProcess, Status
 from paceline.search.studies import Studies
 from tests.search.simulation import Simulation, spec_of
 
@@ -108,7 +109,7 @@ def test_neither_a_list_nor_another_study_parses_the_trials_of_a_large_one(trial
     assert summarise(reopened("large")) == expected and reopened("first").trials() == trials["first"]
     assert len(parsed) < 60
     extended = Simulation(spec_of(name="large", budget={"trials": 101}, sampler="random")).run().study
-    assert sum(summarise(extended)["counts"].values()) == 101
+    assert sum(summarise(extended).counts.values()) == 101
 
 
 def test_line_that_optuna_is_still_writing_is_waited_for(tmp_path):
@@ -131,3 +132,19 @@ def test_lock_file_of_a_killed_writer_is_taken_over(tmp_path, monkeypatch):
     (tmp_path / "log.lock").touch()
     journal.Journal(path).append([{"op_code": 0, "worker_id": "", "study_name": "a"}])
     assert journal.Journal(path).names() == {"a": 0} and [*tmp_path.glob("log*")] == [path]
+
+
+def test_heartbeats_leave_the_journal_as_it_is_and_outlive_their_driver(home):
+    study = Studies().admit(spec_of())
+    status = Status(state="running", driver=DriverProcess(token="first", machine="elsewhere", pid=1))
+    study.set_status(status)
+    before = (home / "optuna.log").read_bytes()
+    for seconds in range(1, 4):
+        study.beat(status.model_copy(update={"searched": seconds}))
+        assert reopened("sim").status().searched == seconds
+    assert (home / "optuna.log").read_bytes() == before
+
+    study.set_status(study.status().ended("stopped"))
+    assert not [*(home / "optuna.log.live").iterdir()]
+    study.beat(status)  # from a driver that was frozen, and has been replaced
+    assert (reopened("sim").status().state, reopened("sim").status().searched) == ("stopped", 3)

@@ -1,7 +1,9 @@
+import math
 from dataclasses import replace
 
 import pytest
 
+from paceline.api import report
 from paceline.models import registry
 from paceline.models.data import loading
 from paceline.models.data.dataset import Schema, Split
@@ -9,8 +11,8 @@ from paceline.models.errors import InputError
 from paceline.models.sresnet import SResNetModel
 from paceline.models.training import heads
 from paceline.models.training.cohort import Cohort
-from paceline.search.tools import reproduce as module
 from paceline.search.tools.reproduce import PAPERS, Comparison, Row, reproduce
+from paceline.search.worker import training
 from tests.models import trained
 
 SMALL = {
@@ -60,7 +62,8 @@ def test_c_is_chosen_by_validation_error_whatever_the_test_labels(small, monkeyp
 
 
 def test_interrupted_run_goes_on_to_the_same_table(small, monkeypatch, home):
-    monkeypatch.setattr(module, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(training, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(training, "CHECKPOINT_SHARE", math.inf)
     monkeypatch.setattr(SResNetModel, "slots", lambda *_: 1)  # the seeds take several cohorts
     expected, train_epoch, calls = reproduce("usps", 2, 2), Cohort.train_epoch, []
 
@@ -85,7 +88,7 @@ def test_dbn_table_has_a_row_for_each_fine_tuning_and_progress_stays_off_stdout(
     ]
     assert [row.name for row in table.rows[3:]] == [f"{row.name}, ensemble" for row in table.rows[:3]]
     assert all(row.mean < 0.5 for row in table.rows)
-    assert table.render().count("shortened") == 6
+    assert report.comparison(table).count("shortened") == 6
     printed = capsys.readouterr()
     assert printed.out == ""
     assert "epoch 3 of 3" in printed.err
@@ -104,7 +107,7 @@ def test_table_shows_percentages_and_labels_only_shortened_rows():
         Row("ResNet", 0.0334, 0.031, None, 1, 0, 100, 100, "softmax"),
         Row("SVM", 0.0234, 0.025, 0.0012, 7, 1, 5, 100, "svm@0.01"),
     )
-    assert Comparison("USPS", "CPU, 2 threads", rows).render().splitlines() == [
+    assert report.comparison(Comparison("USPS", "CPU, 2 threads", rows)).splitlines() == [
         "USPS",
         "",
         "Test error, %  Paper  Ours         Seeds               Epochs                  SVM's C",

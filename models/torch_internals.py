@@ -1,0 +1,18 @@
+"""Every use of PyTorch's private names. `tests/test_private_names.py` fails plainly when one of them moves."""
+
+import torch
+from torch import Tensor, nn
+
+
+def version(tensor: Tensor) -> int:
+    """Rises whenever the tensor is changed in place."""
+    return tensor._version
+
+
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    """The names of its own buffers that its `state_dict` leaves out."""
+    return module._non_persistent_buffers_set
+
+
+def free_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()

@@ -1,0 +1,147 @@
+"""All that is stored of a study besides its trials. Each field of `StudyRecord` is an Optuna user attribute."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from paceline.search.storage.status import Status
+
+FORMAT = 1
+MEMBER = "member/"  # begins the name of the attribute that holds one member's result
+
+
+def finite(value: float | None) -> float | None:
+    """JSON has no NaN or infinity."""
+    return value if value is not None and math.isfinite(value) else None
+
+
+class Value(BaseModel):
+    model_config = ConfigDict(frozen=True, json_schema_serialization_defaults_required=True)
+
+
+class Identity(Value):
+    id: str = Field(description="Names the study's folder in the store")
+    created: float = Field(description="Unix time")
+
+
+class DataReading(Value):
+    """What a user's files were taken for."""
+
+    label: list[str] = Field(description="A table's label columns")
+    columns: list[str] = Field(description="The named columns that the model learns from")
+    left_out: dict[str, str] = Field(description="The other columns, each with the reason")
+    rows: dict[str, int] = Field(description="By split")
+
+
+class Origin(Value):
+    """What the study began with."""
+
+    data: str = Field("", description="The data's fingerprint")
+    code: str = Field("", description="The fingerprint of the model's source")
+    task: str | None = None
+    reading: DataReading | None = None
+    notes: list[str] = []
+    folder: str = Field("", description="Where its relative paths start")
+    versions: dict[str, str] | None = None
+
+    @property
+    def from_first_release(self) -> bool:
+        """Release 0.1.0 split rows in another way, and stored no `reading`."""
+        return "reading" not in self.model_fields_set
+
+
+class MemberResult(Value):
+    """Of one network of the confirmation or the refit."""
+
+    diverged: bool
+    metrics: dict[str, float | None]
+    heads: dict[str, float | None] = Field(description="Validation error by head")
+
+
+class Spread(Value):
+    mean: float = Field(examples=[0.0231])
+    sd: float | None = Field(description="Null for one seed", examples=[0.0012])
+    seeds: int = Field(examples=[5])
+
+
+class Leader(Spread):
+    """A confirmed trial's first objective on validation data."""
+
+    number: int
+
+
+class RunnerUp(Leader):
+    within_noise: bool = Field(description="Whether a t-test at the 5% level cannot tell it from the winner")
+
+
+class TestError(Spread):
+    """Of the refitted seeds on the test split: a fraction, or the RMSE for regression."""
+
+    diverged: int = Field(0, description="Further seeds, which have no error to report")
+    errors: list[float] = Field([], description="Each seed's")
+    ensemble: float
+    metrics: dict[str, float | None] = Field({}, description="Of the ensemble")
+    classes: list[Any] | None = Field(None, exclude_if=lambda value: value is None)
+    confusion: list[list[int]] | None = Field(None, exclude_if=lambda value: value is None)
+
+
+class Selection(Value):
+    """What the confirmation found, on validation data."""
+
+    confirmed: Spread = Field(description="The winner's first objective over fresh seeds")
+    head: str = Field(description="softmax, svm@C or standardised_svm@C")
+    heads: dict[str, float | None] = Field(description="Validation error by head, where there was a choice")
+    leaders: list[Leader] = Field(description="Every trial that was confirmed, best first")
+    runner_up: RunnerUp | None
+
+
+class Verdict(Selection):
+    test_error: TestError
+
+
+class Conclusion(Value):
+    winner: int = Field(description="Its trial's number")
+    trials: int = Field(description="How many trials the study had then")
+    model: str = Field(description="The winner's folder, within the study's")
+    best: Verdict
+
+
+class Ticket(Value):
+    """The Ray job that the service submitted."""
+
+    id: str
+    attempt: int
+    queued: float = Field(description="Unix time: its place in the queue")
+    stage: Literal["waiting", "submitted", "closed"] = "waiting"
+
+
+class MirrorState(Value):
+    """Where the study is in MLflow."""
+
+    experiment_id: str | None = None
+    run_id: str | None = None
+    model: str | None = Field(None, description="The registered winner's models:/ address")
+    caught_up: bool = False
+
+
+class StudyRecord(Value):
+    format: int = FORMAT
+    identity: Identity
+    spec: dict[str, Any] = Field(description="The `StudySpec` as it was given")
+    origin: Origin | None = None
+    warm_start: list[dict[str, Any]] | None = Field(None, description="Settings from the study that the spec names")
+    lease: str | None = Field(None, description="The token of the driver that may write")
+    stop: str | None = Field(None, description="The token of a driver that is asked to stop")
+    status: Status | None = Field(None, description="As last written, even if its driver has died since")
+    members: dict[str, MemberResult] = {}
+    result: Conclusion | None = None
+    test_reads: int = 0
+    job: Ticket | None = None
+    mlflow: MirrorState | None = None
+
+    @classmethod
+    def of(cls, attrs: Mapping[str, Any]) -> StudyRecord:
+        members = {name.removeprefix(MEMBER): value for name, value in attrs.items() if name.startswith(MEMBER)}
+        return cls.model_validate({**attrs, "members": members})
