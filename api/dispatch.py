@@ -14,11 +14,12 @@ from typing import Any
 from paceline.api.ray_jobs import STOP_WAIT, ClusterError, Job, RayJobs
 from paceline.models.errors import InputError
 from paceline.models.home import home
-from paceline.search.errors import redact
+from paceline.search.errors import Conflict, redact
+from paceline.search.spec.changes import extends
 from paceline.search.spec.study_spec import StudySpec, parse_spec
 from paceline.search.storage.record import Ticket
 from paceline.search.storage.status import Status
-from paceline.search.studies import Conflict, Studies, Study, UnknownStudy, extends
+from paceline.search.studies import Studies, Study, UnknownStudy
 
 STUDY_VARIABLE, JOB_VARIABLE = "PACELINE_STUDY", "PACELINE_JOB"
 MAX_WAITING = 2  # jobs without a worker: each holds a driver's memory on the head
@@ -44,19 +45,19 @@ class Dispatcher:
         with self._writing:
             with suppress(UnknownStudy):
                 if extends(self._studies.get(spec.name).spec, spec):
-                    raise Conflict(f"study {spec.name} has a smaller budget; POST to /studies/{spec.name}/resume")
+                    raise Conflict(f"study {spec.name} exists. To extend it, POST to /studies/{spec.name}/resume")
             study = self._studies.admit(spec)
             if not study.record().job and is_waiting(study.status()):
                 self._enqueue(study)
 
-    def resume(self, study: Study, budget: dict[str, Any]) -> None:
+    def resume(self, study: Study, changes: dict[str, Any]) -> None:
         with self._writing:
-            stored, state = study.record().spec, study.status().state
-            spec = parse_spec(stored | {"budget": stored["budget"] | budget})
+            stored, state = study.spec.model_dump(mode="json"), study.status().state
+            spec = parse_spec(stored | {part: stored[part] | (changes[part] or {}) for part in changes})
             raised = extends(study.spec, spec)
             if state in ("queued", "running"):
                 if raised:
-                    raise Conflict(f"study {study.name} is {state}; stop it before raising its budget")
+                    raise Conflict(f"study {study.name} is {state}; stop it before extending it")
                 return
             if state == "finished" and not raised:
                 raise Conflict(f"study {study.name} has spent its budget; resume it with a larger one")

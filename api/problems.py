@@ -13,9 +13,9 @@ from starlette.exceptions import HTTPException
 from paceline.api.ray_jobs import ClusterError
 from paceline.api.schemas import Refusal
 from paceline.models.errors import InputError
-from paceline.search.errors import redact
+from paceline.search.errors import Conflict, redact
 from paceline.search.spec.study_spec import SpecError
-from paceline.search.studies import Conflict, UnknownStudy
+from paceline.search.studies import UnknownStudy
 
 MEANINGS = {
     400: "The body is malformed",

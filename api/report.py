@@ -57,6 +57,10 @@ def _scores(summary: Summary, trial: Scored) -> str:
     return ", ".join(f"{name} {figure(name, trial.metrics.get(name), summary.task)}" for name in names)
 
 
+def _settings(values: dict[str, Any]) -> str:
+    return ", ".join(f"{name} {figure('', value)}" for name, value in values.items())
+
+
 def _data(task: str | None, reading: DataReading | None) -> list[tuple[str, str]]:
     """What a user's files were taken for."""
     if not reading:
@@ -83,22 +87,29 @@ def describe(summary: Summary) -> str:
     if summary.engine:
         rows.append(("Trained", f"{summary.epochs} epochs in {_duration(summary.elapsed)}, {summary.engine} engine"))
     rows += [("Note", note) for note in summary.notes]
+    rows += [("Skipped", f"{_settings(skipped.params)}: {skipped.reason}") for skipped in summary.skipped]
     if (baseline := summary.baseline) and baseline.state == "complete":
         rows.append(("Baseline", f"trial {baseline.number}: {_scores(summary, baseline)}"))
     if best:
         rows.append(("Winner" if summary.winner else "Best", f"trial {best.number}: {_scores(summary, best)}"))
-        rows.append(("Settings", ", ".join(f"{name} {figure('', value)}" for name, value in best.params.items())))
+        rows.append(("Settings", _settings(best.params)))
     if winner := summary.winner:
         rows.append(("Confirmed", f"{objective} {_spread(objective, winner.confirmed, task)}"))
         if second := winner.runner_up:
             verdict = "within noise of the winner" if second.within_noise else "clearly behind"
             rows.append(("Runner-up", f"trial {second.number}: {_spread(objective, second, task)}, {verdict}"))
+        if winner.epoch:
+            rows.append(("Weights", f"{'the mean over' if winner.averaged else 'at the end of'} epoch {winner.epoch}"))
         if winner.heads:
             rows.append(("Head", winner.head))
         test, label = winner.test_error, "Test RMSE" if task == "regression" else "Test error"
         rows.append(
             (label, f"{_spread('test_error', test, task)}; ensemble {figure('test_error', test.ensemble, task)}")
         )
+    if summary.edges and summary.state == "finished":
+        ends = ", ".join(f"params.{name}.{end}" for name, end in summary.edges.items())
+        advice = "To look further, widen that, raise the budget, and run the study again: it keeps its trials"
+        rows.append(("Edge", f"the best trial lies near {ends}. {advice}"))
     if summary.test_reads > 1:
         rows.append(("Note", f"the test split has been read {summary.test_reads} times"))
     if summary.has_model:

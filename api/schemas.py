@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from paceline.search.results.summary import Summary
-from paceline.search.spec.study_spec import Budget, Section
+from paceline.search.spec.study_spec import Budget, Range, Section
 from paceline.search.storage.trials import TrialStateName
 
 EXAMPLE_SPEC = {
@@ -29,6 +29,7 @@ class Refusal(BaseModel):
 
 class Resumption(Section):
     budget: Budget | None = Field(None, description="Limits to raise. Those left out stay as they are")
+    params: dict[str, Range] | None = Field(None, max_length=100, description="Ranges to widen")
 
 
 class ServedSummary(Summary):
@@ -40,14 +41,15 @@ class ServedSummary(Summary):
 class TrialRow(BaseModel):
     number: int = Field(examples=[17])
     state: TrialStateName
-    value: float | None = Field(description="Of the first objective, at the last epoch", examples=[0.021])
+    value: float | None = Field(description="Of the first objective, at its best epoch", examples=[0.021])
     params: dict[str, Any] = Field(description="The searched ones", examples=[{"eta": 0.08}])
     metrics: dict[str, float | None] = Field(examples=[{"val_loss": 0.021, "val_error": 0.005}])
     epochs: int
+    best_epoch: int | None = Field(description="Whose metrics it has. Null if those are the last epoch's by rule")
     seed: int | None
     feasible: bool = Field(description="Whether it meets the constraints")
     origin: str = Field(examples=["sampler"])
-    reason: str | None = Field(description="Why it failed")
+    reason: str | None = Field(description="Why it failed, or was skipped")
     started: float | None = Field(description="Unix time")
     ended: float | None
 

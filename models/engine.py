@@ -24,6 +24,15 @@ class Batch:
     key: Tensor  # [K] int32, this step's key for `masks`
 
 
+@dataclass(frozen=True)
+class Memory:
+    """All that an engine's step changes, as the tensors that it works on in place."""
+
+    weights: Tensor  # [K, P], the trainable ones
+    statistics: list[tuple[Tensor, float]]  # batch norm's running ones, each with its momentum
+    others: list[Tensor]  # such as the optimizer's state. The statistics may be among them
+
+
 class Engine(ABC):
     """K members of one shape. No member's result may depend on another's, even on one that holds NaN."""
 
@@ -61,6 +70,10 @@ class Engine(ABC):
     def features(self, x: Tensor) -> Tensor:
         """What the plain module's `features` gives, [K, N, features]. Only models with SVM heads need it."""
         raise NotImplementedError(f"the {self.name} engine has no features for a head")
+
+    def memory(self) -> Memory | None:
+        """An engine that gives None cannot average its weights, and its trials are judged by their last ones."""
+        return None
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,10 @@ class InputError(ValueError):
     """Says what was wrong, where, and what to do. Shown without a traceback."""
 
 
+class Unbuildable(InputError):
+    """These settings make no network that can train, though others may."""
+
+
 def nearest(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, or else all of them."""
     names = sorted(known)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 
 METRICS = ("train_loss", "val_loss", "val_error", "parameters")
+AVERAGED = "averaged/"  # begins the name of a metric of an epoch's mean weights
 MAX_PARAMETERS = 200_000_000  # of one network
 
 

@@ -2,6 +2,12 @@
 
 import re
 
+from paceline.models.errors import InputError
+
+
+class Conflict(InputError):
+    """The request is sound, but the stored study does not allow it."""
+
 
 class StudyFailed(Exception):
     """The study cannot go on. The message is its reason."""

@@ -1,8 +1,7 @@
 """The studies in a storage: finding, admitting, reading, stopping and deleting them. Imports neither torch nor Ray."""
 
-import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -15,6 +14,8 @@ from optuna.study import StudyDirection
 from pydantic import BaseModel, ValidationError
 
 from paceline.models.errors import InputError, nearest
+from paceline.search.errors import Conflict
+from paceline.search.spec.changes import continued, extends, from_storage
 from paceline.search.spec.study_spec import StudySpec, problems
 from paceline.search.storage.backends import open_storage, storage_location
 from paceline.search.storage.file_store import Store
@@ -27,10 +28,6 @@ INTERRUPTED = "interrupted: its driver died. Run it again to go on"
 
 class UnknownStudy(InputError):
     pass
-
-
-class Conflict(InputError):
-    """The request is sound, but the stored study does not allow it."""
 
 
 class Study:
@@ -85,7 +82,7 @@ class Study:
 
     @property
     def spec(self) -> StudySpec:
-        return self._parse(StudySpec, "spec", StudySpec.model_validate, self.record().spec)
+        return self._parse(StudySpec, "spec", from_storage, self.record().spec)
 
     def _parse[M: BaseModel](self, kind: type[M], name: str, parse: Callable[[Any], M], content: Any) -> M:
         try:
@@ -173,13 +170,13 @@ class Studies:
         raise UnknownStudy(f"no study is named {name!r}; {nearest(name, names) if names else 'there are none yet'}")
 
     def admit(self, spec: StudySpec) -> Study:
-        """Creates the study, or finds it again and raises its budget. Any other change is a `Conflict`."""
+        """Creates the study, or finds it again and extends it. Any other change is a `Conflict`."""
         with suppress(UnknownStudy):
             study = self.get(spec.name)
             if extends(study.spec, spec):
                 if study.status().driven:
-                    raise Conflict(f"study {spec.name} is running; stop it before raising its budget")
-                study.set("spec", spec)
+                    raise Conflict(f"study {spec.name} is running; stop it before extending it")
+                study.set("spec", continued(study.spec, spec))
             return study
         if spec.warm_start:
             try:
@@ -206,34 +203,3 @@ class Studies:
         except KeyError:
             return None
         return self._handles.setdefault((key, identity), Study(self, name, key))
-
-
-def extends(stored: StudySpec, new: StudySpec) -> bool:
-    """True if `new` only raises the budget, False if it is the same, and a `Conflict` with the difference otherwise."""
-
-    def reach(spec: StudySpec, limit: str) -> float:
-        value = getattr(spec.budget, limit)
-        return math.inf if value is None else value * (-spec.sign(spec.objective[0]) if limit == "target" else 1)
-
-    raised = {
-        f"budget.{limit}"
-        for limit in ("trials", "time", "target", "trial_time")
-        if reach(new, limit) > reach(stored, limit)
-    }
-    changes = [
-        f"  {field}: {old!r} -> {value!r}"
-        for field, old, value in _differences(stored.model_dump(mode="json"), new.model_dump(mode="json"))
-        if field not in raised
-    ]
-    if changes:
-        heading = f"study {new.name} exists with another spec. Only its budget can be raised; else use a new name"
-        raise Conflict("\n".join([heading, *changes]))
-    return bool(raised)
-
-
-def _differences(old: Any, new: Any, field: str = "") -> Iterator[tuple[str, Any, Any]]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in old | new:
-            yield from _differences(old.get(key), new.get(key), f"{field}.{key}".lstrip("."))
-    elif old != new:
-        yield field, old, new

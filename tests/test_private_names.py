@@ -16,7 +16,6 @@ USED = {
         "ray._raylet:AuthenticationTokenLoader",
         "ray.tune.execution.class_cache:DEFAULT_ENV_VARS",
     ],
-    "search/sampling/sampler.py": ["optuna:Study._get_trials", "optuna.samplers:TPESampler._sample_relative"],
     "search/storage/writing.py": ["optuna.storages._rdb.models:TrialModel"],
     "models/torch_internals.py": ["torch:Tensor._version"],
 }

@@ -2,7 +2,7 @@ const NOTHING = "–";
 
 export function value(x) {
   if (x == null) return NOTHING;
-  if (typeof x !== "number") return String(x);
+  if (typeof x !== "number") return typeof x === "object" ? JSON.stringify(x) : String(x);
   if (Number.isInteger(x)) return x.toLocaleString("en");
   return Math.abs(x) < 1e-3 || Math.abs(x) >= 1e4 ? x.toExponential(2) : x.toPrecision(4);
 }

@@ -40,6 +40,7 @@ export function bestTrial(study, onTrial) {
   const link = (number) => h("button.plain.link", { onclick: () => onTrial(number) }, `trial ${number}`);
   const score = (figures) => format.spread(study, objective[0], figures);
   const rival = best.runner_up;
+  const ends = Object.entries(study.edges).map(([name, end]) => `params.${name}.${end}`);
   const remarks = [
     best.confirmed && [`Confirmed over ${best.confirmed.seeds} seeds: ${objective[0]} ${score(best.confirmed)}.`],
     rival && ["The runner-up, ", link(rival.number), `, has ${score(rival)}`, rival.within_noise && ", within noise", "."],
@@ -48,6 +49,7 @@ export function bestTrial(study, onTrial) {
       link(baseline.number),
       `, has ${format.metric(study, objective[0], baseline.value)}.`,
     ],
+    study.state === "finished" && ends.length > 0 && [`It lies near ${ends.join(" and ")}, so a wider range may do better.`],
     study.test_reads > 1 && [`The test split has been read ${study.test_reads} times, as the study was extended.`],
     pareto && [
       "Pareto front: ",
@@ -58,7 +60,7 @@ export function bestTrial(study, onTrial) {
   const settings = Object.entries(best.params).map(([name, value]) => [name, format.value(value)]);
   return [
     h("h2", null, best.confirmed ? "Winner: " : "Best trial so far: ", link(best.number)),
-    facts([...settings, best.head && ["head", best.head]]),
+    facts([...settings, best.head && ["head", best.head], best.epoch && ["best epoch", best.epoch]]),
     remarks.length > 0 && h("p.muted", null, remarks.map((remark) => [remark, " "])),
   ];
 }

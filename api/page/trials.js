@@ -4,7 +4,7 @@ import * as format from "./format.js";
 import { draw } from "./plots.js";
 
 const PAGE = 15;
-const STATES = ["complete", "pruned", "diverged", "failed", "running", "waiting"];
+const STATES = ["complete", "pruned", "diverged", "skipped", "failed", "running", "waiting"];
 
 const took = (trial) => format.duration(trial.started && trial.ended ? trial.ended - trial.started : null);
 

@@ -97,13 +97,13 @@ async def stop_study(name: Name, service: Served) -> Response:
     **_ACCEPTED,
 )
 async def resume_study(name: Name, request: Request, service: Served) -> Response:
-    """Queues a stopped or failed study again, or a finished one with a larger budget."""
+    """Queues a stopped or failed study again, or a finished one with a larger budget and perhaps wider ranges."""
     study = (await service.snapshots.get(name, fresh=True)).study
-    budget = (await _body(request, Resumption)).model_dump(exclude_unset=True).get("budget") or {}
+    changes = (await _body(request, Resumption)).model_dump(exclude_unset=True)
 
     def resume() -> None:
         rules.check(study.spec, service.studies.store, sees_data_folder=service.sees_data_folder)
-        service.dispatcher.resume(study, budget)
+        service.dispatcher.resume(study, changes)
 
     await asyncio.to_thread(resume)
     return await _accepted(service, name)

@@ -10,7 +10,7 @@ from paceline.models.custom import signature
 from paceline.models.custom.blame import blame
 from paceline.models.custom.code import Code
 from paceline.models.data.dataset import Schema
-from paceline.models.errors import InputError
+from paceline.models.errors import InputError, Unbuildable
 from paceline.models.model import METRICS, Model
 from paceline.models.params import Params
 
@@ -159,7 +159,7 @@ class CustomModel(Model[Params]):
                 return checks.prepare(copy.deepcopy(module) if self._shares.get(kind) else module, schema)
 
         sizes, kind = (schema.input_shape, schema.outputs), _kind(own, schema)
-        with blame(f"{self.name} failed with {own}"):
+        with blame(f"{self.name} failed with {own}", Unbuildable):
             if kind not in self._shares:  # a global layer or table must not be trained, or shared between members
                 self._shares[kind] = checks.overlap(build(), build())
                 with generators.seeded(0):
@@ -176,7 +176,7 @@ class CustomModel(Model[Params]):
         from paceline.models.custom.trace import trace
 
         module = self._module(own.values, schema, 0)
-        with blame(f"{self.name} cannot train on rows of shape {schema.input_shape} with {own.values}"):
+        with blame(f"{self.name} cannot train on rows of shape {schema.input_shape} with {own.values}", Unbuildable):
             return trace(module, schema, self.loss)
 
     def _move_loss(self, device: torch.device) -> Any:

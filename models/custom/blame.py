@@ -20,7 +20,7 @@ def describe(error: BaseException) -> str:
 
 
 @contextmanager
-def blame(what: str) -> Iterator[None]:
+def blame(what: str, kind: type[InputError] = InputError) -> Iterator[None]:
     """What the user's code prints goes to standard error, since standard output may be JSON or predictions."""
     try:
         with redirect_stdout(sys.stderr):
@@ -31,4 +31,4 @@ def blame(what: str) -> Iterator[None]:
         advice = 'put the script\'s own work under `if __name__ == "__main__":`'
         raise InputError(f"model: {what}: {describe(error)}; {advice}") from error
     except Exception as error:
-        raise InputError(f"model: {what}: {describe(error)}") from error
+        raise kind(f"model: {what}: {describe(error)}") from error

@@ -14,7 +14,7 @@ from paceline.models.custom.generators import seeded
 from paceline.models.custom.trace import sample
 from paceline.models.data.dataset import Schema
 from paceline.models.device import move
-from paceline.models.errors import InputError
+from paceline.models.errors import InputError, Unbuildable
 from paceline.models.model import MAX_PARAMETERS, Model
 from paceline.models.params import Params
 
@@ -27,7 +27,7 @@ def size_limit() -> Iterator[None]:
     def count(module: nn.Module, name: str, weight: Tensor) -> None:
         sizes[id(weight)] = 0 if nn.parameter.is_lazy(weight) else weight.numel()
         if sum(sizes.values()) > MAX_PARAMETERS:
-            raise InputError(f"params: the network could have more parameters than the limit of {MAX_PARAMETERS:,}")
+            raise Unbuildable(f"params: the network could have more parameters than the limit of {MAX_PARAMETERS:,}")
 
     with nn.modules.module.register_module_parameter_registration_hook(count):
         yield

@@ -15,9 +15,9 @@ from paceline.models.custom.constants import brought_to
 from paceline.models.custom.generators import seeded
 from paceline.models.data.dataset import Schema
 from paceline.models.device import move
-from paceline.models.engine import Batch, Engine, State
+from paceline.models.engine import Batch, Engine, Memory, State
 from paceline.models.engines.graphs import fan_out
-from paceline.models.engines.reference import ReferenceEngine, snapshot, trainable
+from paceline.models.engines.reference import ReferenceEngine, running_statistics, snapshot, trainable
 from paceline.models.engines.stack import Stack
 from paceline.models.params import Params
 
@@ -105,6 +105,10 @@ class _OneModule(Engine):
         state = self._stack.state(slot)
         own = state | {name: stacked[slot] for name, stacked in self._fixed.items()}
         return state | snapshot({name: own[first] for name, first in self._names.items() if name not in state})
+
+    def memory(self) -> Memory:
+        saved = [(self._fixed[name], rate) for name, rate in running_statistics(self._module) if name in self._fixed]
+        return self._stack.memory(saved, self._fixed.values())
 
     def step(self, batch: Batch) -> Tensor:
         if not self._module.training:

@@ -7,7 +7,7 @@ from torch.nn import functional
 from paceline.models.data.dataset import Schema
 from paceline.models.dbn import DBNParams
 from paceline.models.dbn.network import DBN, LMS_PRECISION, dropout_mask
-from paceline.models.engine import Batch, Engine, State
+from paceline.models.engine import Batch, Engine, Memory, State
 from paceline.models.engines.reference import trainable
 from paceline.models.engines.stack import Stack
 
@@ -51,6 +51,9 @@ class BatchedEngine(Engine):
     def state(self, slot: int) -> State:
         frozen = {name: values[slot].to("cpu", copy=True) for name, values in self._frozen.items()}
         return self._stack.state(slot) | frozen
+
+    def memory(self) -> Memory:
+        return self._stack.memory()
 
     def step(self, batch: Batch) -> Tensor:
         h, passes = batch.x.flatten(2), []

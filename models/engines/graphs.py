@@ -42,27 +42,6 @@ class Graph:
             self._recording = _record(step)
 
 
-class Branch:
-    """A second stream, for work whose result is not needed before the `with` block ends.
-
-    The tensors that the work uses must be kept until then.
-    """
-
-    def __enter__(self) -> Branch:
-        self._main, self._stream = torch.cuda.current_stream(), _streams()[1]
-        self._stream.wait_stream(self._main)
-        return self
-
-    def run(self, work: Callable[[], object]) -> None:
-        """It starts after all that the main stream has been given so far."""
-        self._stream.wait_stream(self._main)
-        with torch.cuda.stream(self._stream):
-            work()
-
-    def __exit__(self, *_: object) -> None:
-        self._main.wait_stream(self._stream)
-
-
 def fan_out(work: Callable[[int], object], slots: Iterable[int]) -> None:
     """Runs each slot's work on a branch. Autograd then runs each backward kernel on its forward kernel's branch.
 

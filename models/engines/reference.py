@@ -1,6 +1,6 @@
 """The engine that runs anywhere: each member is the plain module itself."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from paceline.models.data.dataset import Schema
 from paceline.models.device import move
-from paceline.models.engine import OPTIMIZER, Batch, Engine, State
+from paceline.models.engine import OPTIMIZER, Batch, Engine, Memory, State
 from paceline.models.engines.stack import Stack
 from paceline.models.model import Model
 from paceline.models.params import Params
@@ -21,6 +21,15 @@ def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
 def snapshot(tensors: Mapping[str, Tensor]) -> State:
     """Copies on the CPU that safetensors can store: contiguous, and apart even where weights are tied."""
     return {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+
+
+def running_statistics(module: nn.Module) -> Iterator[tuple[str, float]]:
+    """The name of each buffer that batch norm keeps as a moving average, with its momentum."""
+    for name, _ in module.named_buffers():
+        owner, _, own = name.rpartition(".")
+        momentum = getattr(module.get_submodule(owner), "momentum", None)
+        if own in ("running_mean", "running_var") and isinstance(momentum, float) and momentum > 0:
+            yield name, momentum
 
 
 class ReferenceEngine(Engine):
@@ -53,6 +62,11 @@ class ReferenceEngine(Engine):
 
     def state(self, slot: int) -> State:
         return snapshot(self._modules[slot].state_dict()) | self._stack.state(slot)
+
+    def memory(self) -> Memory:
+        modules = self._modules.values()
+        statistics = [(one.get_buffer(name), rate) for one in modules for name, rate in running_statistics(one)]
+        return self._stack.memory(statistics, [buffer for module in modules for buffer in module.buffers()])
 
     def step(self, batch: Batch) -> Tensor:
         losses = torch.zeros(self._slots, device=self._device)

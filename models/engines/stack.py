@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from paceline.models.device import triton_obstacle
-from paceline.models.engine import OPTIMIZER, Batch, State
+from paceline.models.engine import OPTIMIZER, Batch, Memory, State
 from paceline.models.errors import one_line
 from paceline.models.params import Params
 
@@ -51,6 +51,10 @@ class Stack:
             )
             for name, (shape, strides, offset) in self._layout.items()
         }
+
+    def memory(self, statistics: Iterable[tuple[Tensor, float]] = (), others: Iterable[Tensor] = ()) -> Memory:
+        """That of an engine which changes these tensors besides the stack."""
+        return Memory(self.values, [*statistics], [*self.moments.values(), *others])
 
     def _buffers(self) -> dict[str, Tensor]:
         return {"": self.values} | {f"{OPTIMIZER}{name}/": moment for name, moment in self.moments.items()}

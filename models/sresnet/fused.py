@@ -6,10 +6,10 @@ from torch.nn import functional
 
 from paceline.models import masks
 from paceline.models.data.dataset import Schema
-from paceline.models.engine import Batch, Engine, State
+from paceline.models.engine import Batch, Engine, Memory, State
 from paceline.models.engines.reference import trainable
 from paceline.models.engines.stack import Stack
-from paceline.models.sresnet import SResNetParams
+from paceline.models.sresnet import NORM_MOMENTUM, SResNetParams
 from paceline.models.sresnet.coverage import EVALUATION_BATCHES
 from paceline.models.sresnet.network import SResNet
 from paceline.models.sresnet.trunk import Trunk
@@ -67,6 +67,10 @@ class FusedEngine(Engine):
             state |= {norm + name: values.clone() for name, values in zip(STATISTICS, pair, strict=True)}
             state[norm + "num_batches_tracked"] = batches.clone()
         return state
+
+    def memory(self) -> Memory:
+        statistics = [(running, NORM_MOMENTUM) for running in (self._trunk.running, self._head_running)]
+        return self._stack.memory(statistics, [self._batches])
 
     def step(self, batch: Batch) -> Tensor:
         keys = masks.derive(batch.key, self._numbers)  # [depth, K]

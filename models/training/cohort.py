@@ -1,7 +1,8 @@
 """K members trained in lock-step, an epoch at a time. Between epochs any slot can be emptied or refilled."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,9 +14,10 @@ from paceline.models import masks
 from paceline.models.activity import beat
 from paceline.models.engine import Batch, Engine, State
 from paceline.models.engines.graphs import Graph
-from paceline.models.model import Model
+from paceline.models.model import AVERAGED, Model
 from paceline.models.params import Params
 from paceline.models.training import augment
+from paceline.models.training.averaging import Average
 from paceline.models.training.schedule import learning_rates
 from paceline.models.training.subsets import DeviceData, Rows, Subset
 
@@ -67,6 +69,7 @@ class Cohort:
         self._train = zeros(slots, len(subset.train), dtype=torch.int64)
         self._validation = zeros(slots, len(subset.validation), dtype=torch.int64)
         self._graph, self._augmenting = Graph(), False
+        self._average: Average | None = None  # of the last epoch
 
     def subset(self, slot: int) -> Subset:
         return self.data.subset(self.members[slot].rows)
@@ -78,7 +81,7 @@ class Cohort:
         slot = next(slot for slot in range(self.slots) if slot not in self.members)
         params, subset = member.params, self.data.subset(member.rows)
         self.engine.load(slot, params, state or self.model.initial(params, member.seed, subset))
-        self.members[slot], self.epochs[slot] = member, epoch
+        self.members[slot], self.epochs[slot], self._average = member, epoch, None
         self._strength[slot] = params.augment_strength if params.augment else 0
         self._shift[slot], self._scale[slot] = subset.inputs.shift, subset.inputs.scale
         if subset.targets:
@@ -90,20 +93,45 @@ class Cohort:
         del self.members[slot], self.epochs[slot]
         self.engine.clear(slot)
 
-    def train_epoch(self) -> dict[int, Metrics]:
-        """Trains every member for one epoch, and returns the metrics of the weights that it ends with, by slot."""
+    def train_epoch(self, averaged: Collection[int] = ()) -> dict[int, Metrics]:
+        """Trains every member for one epoch, and returns the metrics of the weights that it ends with, by slot.
+
+        The slots in `averaged` also get the validation metrics of the epoch's mean weights.
+        """
         if not self.members:
             return {}
+        memory = self.engine.memory() if averaged else None
+        self._average = Average(memory, self.steps) if memory else None
         losses = self.train_steps(self.steps).tolist()
         for slot in self.members:
             self.epochs[slot] += 1
-        return self._score(losses)
+        metrics = {slot: {"train_loss": losses[slot]} | own for slot, own in self._validate(self.members).items()}
+        if self._average and self._validation.shape[1]:
+            with self.mean_weights():
+                for slot, own in self._validate(averaged).items():
+                    metrics[slot] |= {AVERAGED + name: value for name, value in own.items()}
+        return metrics
+
+    @contextmanager
+    def mean_weights(self) -> Iterator[None]:
+        """Within the block, the members have the mean weights of their last epoch, if that one was `averaged`."""
+
+        def stand_still(count: int) -> None:
+            self._rates.zero_()
+            self._cursor.zero_()
+            for _ in range(count):
+                self.take_step()
+
+        with self._average.in_place(self._order.shape[2], stand_still) if self._average else nullcontext():
+            yield
 
     def train_steps(self, count: int) -> Tensor:
         """Takes the first steps of each member's next epoch, and returns their mean losses [K]."""
         self.plan_epoch()
-        for _ in range(count):
+        for taken in range(1, count + 1):
             self.take_step()
+            if self._average:
+                self._average.observe(taken)
         return self._loss / count
 
     def take_step(self) -> None:
@@ -157,13 +185,13 @@ class Cohort:
         self._loss += self.engine.step(Batch(x, y, eta, taken, key))
         self._cursor += 1
 
-    def _score(self, losses: list[float]) -> dict[int, Metrics]:
-        metrics = {slot: {"train_loss": losses[slot]} for slot in self.members}
+    def _validate(self, slots: Collection[int]) -> dict[int, Metrics]:
+        metrics: dict[int, Metrics] = {slot: {} for slot in slots}
         if self._validation.shape[1] == 0:
             return metrics
         all_outputs = self.evaluate(self.engine.predict, self._validation).float().cpu()
         all_targets = self.data.y[self._validation].cpu()
-        for slot in self.members:
+        for slot in slots:
             outputs, targets, scaling = all_outputs[slot], all_targets[slot], self.subset(slot).targets
             if scaling:
                 loss = self.model.loss(outputs, (targets - scaling.shift.cpu()) / scaling.scale.cpu())

@@ -1,6 +1,6 @@
 """All that one device trains: a cohort for each shape in use, sized to the demand and to the memory there is."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from statistics import fmean
@@ -94,14 +94,20 @@ class Pool:
         assert group.cohort
         return group.cohort, group.jobs[key].slots
 
-    def train_epoch(self) -> dict[str, Metrics | Failure | Evicted]:
-        """Each job's metrics, averaged over its folds. A job that failed or was evicted has left the pool."""
+    def train_epoch(self, averaged: Collection[str] = ()) -> dict[str, Metrics | Failure | Evicted]:
+        """Each job's metrics, averaged over its folds. A job that failed or was evicted has left the pool.
+
+        The jobs in `averaged` also get the metrics of the epoch's mean weights.
+        """
         self._groups = {name: group for name, group in self._groups.items() if group.jobs}
         outcomes: dict[str, Metrics | Failure | Evicted] = {}
         for group in list(self._groups.values()):
             try:
                 with doing("training", group.jobs):
-                    metrics = self._seat(group).train_epoch()
+                    cohort = self._place(group)
+                    metrics = cohort.train_epoch(
+                        [s for key, job in group.jobs.items() if key in averaged for s in job.slots]
+                    )
             except Exception as error:
                 outcomes |= self._disband(group, error)
                 continue
@@ -123,7 +129,7 @@ class Pool:
             self._limits[shape] = self._slots or self.selector.select(member).option.slots()
         return shape
 
-    def _seat(self, group: _Group) -> Cohort:
+    def _place(self, group: _Group) -> Cohort:
         """Gives every job of the group its slots, in a new cohort if the old one is too small or too large."""
         needed, slots = group.size, group.cohort.slots if group.cohort else 0
         group.slack_epochs = group.slack_epochs + 1 if 2 * needed <= slots else 0

@@ -1,17 +1,22 @@
 """Tries a study's networks on made-up rows before the search starts, and notes what its user should know."""
 
-from collections.abc import Callable
+import itertools
+import random
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from paceline.models.data.dataset import Schema
-from paceline.models.errors import InputError
+from paceline.models.errors import InputError, Unbuildable
 from paceline.models.model import MAX_PARAMETERS, Model
 from paceline.models.params import Params
 from paceline.search.checks.user_process import Died
+from paceline.search.spec import domains
 from paceline.search.spec.space import Space
 from paceline.search.spec.study_spec import SpecError
 
 HOPELESS = 3  # networks that crash or stall, with none that works, after which no more are tried
+DRAWS = 32  # random settings to try, when none at the ends of the ranges can be built
 
 type Call = Callable[..., Any]  # runs a function with its arguments, here or in another process
 
@@ -21,20 +26,27 @@ def here(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def check(space: Space, schema: Schema, call: Call = here, legacy: bool = False) -> list[str]:
-    """Raises `InputError`, or returns notes. One network that crashes among others is left to fail as a trial."""
+    """Raises `InputError`, or returns notes.
+
+    A network that cannot be built or that crashes is left to its trials, as long as another one works.
+    """
     deaths: dict[str, Died] = {}
+    refusals: dict[str, InputError] = {}
     worked = False
-    for params in space.corners:
+    for index, params in enumerate(itertools.chain(space.corners, _draws(space))):
+        if index >= len(space.corners) and (worked or deaths):
+            break
         own = str({name: value for name, value in params if name not in Params.model_fields})
-        if own not in deaths and (worked or len(deaths) < HOPELESS):
+        if own not in deaths and own not in refusals and (worked or len(deaths) < HOPELESS):
             try:
-                call(_check, space.model, dict(params), schema, legacy)
-                worked = True
+                if refusal := call(_check, space.model, dict(params), schema, legacy):
+                    refusals[own] = refusal
+                worked |= not refusal
             except Died as error:
                 deaths[own] = error
     failures = [f"{space.model.name} fails with {own}: {error}" for own, error in deaths.items()]
     if not worked:
-        raise InputError(f"model: {failures[0]}")
+        raise InputError(f"model: {failures[0]}") if failures else next(iter(refusals.values()))
     if failures:
         return failures
     return [
@@ -44,13 +56,26 @@ def check(space: Space, schema: Schema, call: Call = here, legacy: bool = False)
     ]
 
 
-def _check(model: Model[Any], values: dict[str, Any], schema: Schema, legacy: bool) -> None:
+def _draws(space: Space) -> Iterator[Params]:
+    share = random.Random(0).random
+    for _ in range(DRAWS):
+        with suppress(InputError):
+            yield space.params(space.point(lambda name: domains.value_at(space.distributions[name], share())))
+
+
+def _check(model: Model[Any], values: dict[str, Any], schema: Schema, legacy: bool) -> InputError | None:
+    """Returns why the network cannot be built, and raises for any other fault."""
     params = model.params(**values)
+    try:
+        model.size(params, schema)
+    except Unbuildable as error:
+        return error
     model.check(params, schema)
     if (size := model.size(params, schema)) > MAX_PARAMETERS:
         raise SpecError(("params", f"the network could have {size:,} parameters; the limit is {MAX_PARAMETERS:,}"))
     if not legacy:
         model.check_meaning(params, schema)
+    return None
 
 
 def _is_idle(space: Space, name: str, schema: Schema, call: Call) -> bool:

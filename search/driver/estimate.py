@@ -7,9 +7,10 @@ from paceline.search.cluster.placement import Placement
 from paceline.search.sampling import algorithms
 from paceline.search.spec.space import Space
 from paceline.search.spec.study_spec import MAX_TRIALS
+from paceline.search.stages.clock import MOST_RESERVED
 
 # The share of trials that pass a rung. ASHA lets more than a third through, since later trials tend to be better.
-SURVIVAL = {"asha": 0.45, "hyperband": 0.7, "median": 0.6, "none": 1.0}
+SURVIVAL = {"auto": 0.7, "asha": 0.45, "hyperband": 0.7, "median": 0.6, "none": 1.0}
 LONG_SECONDS = 1800  # a study on CPUs that takes longer says so as it starts
 
 
@@ -38,7 +39,7 @@ class Estimate:
 def estimate(space: Space, pace: Pace, workers: int, trials_done: int = 0, searched: float = 0.0) -> Estimate:
     """Of what is left after `trials_done` trials, which took `searched` seconds."""
     spec, workers = space.spec, max(workers, 1)
-    trials = max(min(spec.budget.trials or MAX_TRIALS, space.grid_size or MAX_TRIALS) - trials_done, 0)
+    trials = max(space.most_trials - trials_done, 0)
     trial = _epochs_of_a_trial(space) * pace.epoch * spec.folds
     search = _shared(trials, workers) * trial + pace.pretraining * spec.folds
     if spec.budget.time is not None:  # the trials in flight run to their end
@@ -49,7 +50,12 @@ def estimate(space: Space, pace: Pace, workers: int, trials_done: int = 0, searc
         leaders = min(confirm.top, trials + trials_done)
         networks = _shared(leaders * confirm.seeds, workers) * spec.folds + _shared(confirm.seeds, workers)
         confirmation = networks * network + pace.pretraining
-    return Estimate(search, confirmation, bool(spec.budget.trials or spec.budget.time or space.grid_size))
+        if spec.budget.time is not None and confirm.racing:
+            search = min(
+                search, max(spec.budget.time - searched - min(confirmation, MOST_RESERVED * spec.budget.time), trial)
+            )
+            confirmation = min(confirmation, max(spec.budget.time - searched - search, 2 * network))
+    return Estimate(search, confirmation, bool(spec.budget.trials or spec.budget.time or space.size < MAX_TRIALS))
 
 
 def warning(space: Space, placement: Placement, estimated: Estimate) -> str | None:
@@ -73,7 +79,7 @@ def in_words(seconds: float) -> str:
 
 def _epochs_of_a_trial(space: Space) -> float:
     spec = space.spec
-    rungs = algorithms.rungs(spec, space.epochs) if len(spec.objective) == 1 else ()
+    rungs = algorithms.rungs(spec, space.epochs)
     epochs, alive = 0.0, 1.0
     for rung in sorted(rung for rung in rungs if rung < space.usual_epochs):
         epochs, alive = epochs + alive * (1 - SURVIVAL[spec.pruner]) * rung, alive * SURVIVAL[spec.pruner]

@@ -6,9 +6,9 @@ from typing import Any
 from uuid import uuid4
 
 from paceline.models.errors import InputError
-from paceline.search.errors import redact
+from paceline.search.errors import Conflict, redact
 from paceline.search.storage.status import HEARTBEAT, LEASE, DriverProcess, Status, StudyState
-from paceline.search.studies import Conflict, Study
+from paceline.search.studies import Study
 
 
 class LeaseLost(Conflict):

@@ -14,27 +14,27 @@ class Progress:
     """The clock runs only while a worker is up: neither waiting in a queue nor being stopped uses a time budget."""
 
     def __init__(self, coordinator: Coordinator, before: Status) -> None:
-        self._coordinator, self._earlier_epochs, self._elapsed = coordinator, before.epochs, before.elapsed
-        coordinator.search.seconds = before.searched
+        self._coordinator, self._earlier_epochs, self._clock = coordinator, before.epochs, coordinator.clock
+        self._clock.elapsed, self._clock.searched = before.elapsed, before.searched
         self._last, self._working = time.monotonic(), False
-        self._samples = deque([(self._elapsed, 0)], maxlen=RATE_SAMPLES)
+        self._samples = deque([(self._clock.elapsed, 0)], maxlen=RATE_SAMPLES)
 
     def figures(self) -> dict[str, Any]:
         coordinator, now = self._coordinator, time.monotonic()
         if self._working:
-            self._elapsed += now - self._last
+            self._clock.elapsed += now - self._last
             if coordinator.stage is coordinator.search:
-                coordinator.search.seconds += now - self._last
+                self._clock.searched += now - self._last
         self._last, self._working = now, bool(coordinator.held)
-        if coordinator.epochs != self._samples[-1][1] and self._elapsed - self._samples[-1][0] > 0.5:
-            self._samples.append((self._elapsed, coordinator.epochs))
+        if coordinator.epochs != self._samples[-1][1] and self._clock.elapsed - self._samples[-1][0] > 0.5:
+            self._samples.append((self._clock.elapsed, coordinator.epochs))
         (start, first), (end, last) = self._samples[0], self._samples[-1]
         rate = (last - first) / (end - start) if end > start else 0.0
         epochs, left = self._earlier_epochs + coordinator.epochs, coordinator.epochs_left(rate)
         figures = {
             "phase": coordinator.stage.phase,
-            "elapsed": round(self._elapsed, 2),
-            "searched": round(coordinator.search.seconds, 2),
+            "elapsed": round(self._clock.elapsed, 2),
+            "searched": round(self._clock.searched, 2),
             "epochs": epochs,
             "rate": float(f"{rate:.3g}"),
             "progress": round(epochs / max(epochs + left, 1), 3),

@@ -18,13 +18,15 @@ from paceline.search.checks.user_process import UserProcess
 from paceline.search.cluster.connection import check_address
 from paceline.search.driver.lease import await_vacancy
 from paceline.search.driver.main_loop import Driver
+from paceline.search.errors import Conflict
 from paceline.search.results.result import Result
 from paceline.search.results.summary import summarise
+from paceline.search.spec.changes import continued, extends
 from paceline.search.spec.parsing import read_spec
 from paceline.search.spec.study_spec import StudySpec, parse_spec
 from paceline.search.storage.record import Origin
 from paceline.search.storage.trials import ranked
-from paceline.search.studies import Conflict, Studies, Study, UnknownStudy, extends
+from paceline.search.studies import Studies, Study, UnknownStudy
 
 WARM_START_TRIALS = 8
 
@@ -75,7 +77,7 @@ def check(spec: StudySpec, folder: Path, process: UserProcess | None = None) -> 
     extends(stored.spec, spec)  # refuses a changed spec before the data is read
     origin = stored.record().origin
     legacy = origin is not None and origin.from_first_release and _has_trained(stored)
-    problem = Problem.of(spec, folder, legacy, process)
+    problem = Problem.of(continued(stored.spec, spec), folder, legacy, process)
     check_origin(stored, problem.origin())
     return problem
 

@@ -82,7 +82,9 @@ class Workers:
     def _warn_if_long(self, epoch_seconds: float) -> None:
         assert self._placement
         search, space = self._coordinator.search, self._coordinator.space
-        estimated = estimate(space, Pace(epoch_seconds), self._placement.present, search.ended, search.seconds)
+        estimated = estimate(
+            space, Pace(epoch_seconds), self._placement.present, search.ended, self._coordinator.clock.searched
+        )
         if text := warning(space, self._placement, estimated):
             self._note(text)
 

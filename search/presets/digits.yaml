@@ -13,6 +13,5 @@ params:
   epochs: 12
   batch_size: 64
   schedule: cosine
-pruner: asha
 budget: {trials: 32}
 confirm: {top: 3, seeds: 3}

@@ -9,6 +9,5 @@ params:
   eta: {low: 0.05, high: 0.6, log: true}
   fine_tuning: dropout
   epochs: 20
-pruner: asha
 budget: {trials: 64}
 confirm: {top: 3, seeds: 3}

@@ -14,6 +14,5 @@ params:
   epochs: 40
   annealed: 0.49
 baseline: {p_s: 0.8, p_h: 0.8, lambda1: 1e-6, lambda2: 1e-4, eta: 0.1}
-pruner: asha
 budget: {trials: 64}
 confirm: {top: 2, seeds: 4}

@@ -11,5 +11,4 @@ params:
   depth: 54
   epochs: 100
 baseline: {p_s: 0.8, p_h: 0.7, lambda1: 1e-5, lambda2: 1e-3, eta: 0.1}
-pruner: asha
 budget: {trials: 256}

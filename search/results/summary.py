@@ -3,16 +3,19 @@
 import json
 from collections import Counter
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
-from paceline.search.storage.record import DataReading, MirrorState, Origin, Value, Verdict
+from paceline.search.spec.study_spec import Range, StudySpec
+from paceline.search.storage.record import DataReading, MirrorState, Origin, Value, Verdict, omitted
 from paceline.search.storage.status import Activity
 from paceline.search.storage.trials import STATES, Trial, TrialStateName, pareto_front, ranked
 from paceline.search.studies import Study
 
 LARGE = 1000  # lines about trials
+LISTED = 20  # skipped settings
+EDGE = 0.05  # the share of a range that counts as its end
 
 
 class Scored(Value):
@@ -20,6 +23,12 @@ class Scored(Value):
     params: dict[str, Any] = Field(description="The fixed ones and the searched ones", examples=[{"eta": 0.08}])
     value: float | None = Field(description="Of the first objective", examples=[0.021])
     metrics: dict[str, float | None]
+    best_epoch: int | None = omitted("The epoch of these metrics, unless the study scores the last")
+
+
+class Skipped(Value):
+    params: dict[str, Any] = Field(description="The searched ones")
+    reason: str
 
 
 class Baseline(Scored):
@@ -41,6 +50,8 @@ class Standings(Value):
     best: Winner | Unconfirmed | None
     baseline: Baseline | None
     pareto: list[Scored] | None = Field(description="With several objectives, the trials that no other beats in all")
+    skipped: list[Skipped] = Field(description="The first settings whose network could not be built")
+    edges: dict[str, Literal["low", "high"]] = Field(description="The ranges at whose end the best trial lies")
 
 
 class Summary(Standings, Activity):
@@ -89,9 +100,8 @@ def _standings(study: Study, trials: list[Trial] | None = None) -> Standings:
     counts, leaders = Counter(trial.state for trial in trials), ranked(trials, spec)
 
     def describe[S: Scored](kind: type[S], trial: Trial, **more: Any) -> S:
-        return kind(
-            number=trial.number, params=spec.values(trial.params), value=trial.value, metrics=trial.metrics, **more
-        )
+        scores = {name: getattr(trial, name) for name in ("number", "value", "metrics", "best_epoch")}
+        return kind(params=spec.values(trial.params), **scores, **more)
 
     best: Winner | Unconfirmed | None
     if result and result.trials == len(trials) and result.winner < len(trials):
@@ -100,11 +110,28 @@ def _standings(study: Study, trials: list[Trial] | None = None) -> Standings:
         best = describe(Unconfirmed, leaders[0]) if leaders else None
     baseline = trials[0] if trials and trials[0].origin == "baseline" else None
     return Standings(
-        counts={state: counts[state] for state in STATES},
+        counts={state: counts[state] for state in STATES if counts[state] or state != "skipped"},
         best=best,
         baseline=baseline and describe(Baseline, baseline, state=baseline.state),
         pareto=[describe(Scored, trial) for trial in pareto_front(leaders, spec)] if len(spec.objective) > 1 else None,
+        skipped=[
+            Skipped(params={name: spec.values(trial.params)[name] for name in trial.params}, reason=trial.reason or "")
+            for trial in [trial for trial in trials if trial.state == "skipped"][:LISTED]
+        ],
+        edges=_edges(spec, best.params) if best else {},
     )
+
+
+def _edges(spec: StudySpec, values: dict[str, Any]) -> dict[str, Literal["low", "high"]]:
+    """0, and 1 at the top of a linear range of probabilities, are taken for limits that cannot be moved."""
+    edges: dict[str, Literal["low", "high"]] = {}
+    for name, domain in spec.params.items():
+        if isinstance(domain, Range) and name in values:
+            if domain.share(values[name]) <= EDGE and domain.low != 0:
+                edges[name] = "low"
+            elif domain.share(values[name]) >= 1 - EDGE and (domain.high != 1 or domain.log):
+                edges[name] = "high"
+    return edges
 
 
 def _remembered(study: Study) -> Standings:
@@ -112,7 +139,7 @@ def _remembered(study: Study) -> Standings:
     revision = study.revision
     if revision is None or revision < LARGE:
         return _standings(study)
-    stamp = [revision, study.attrs().get("result")]
+    stamp = [revision, study.attrs().get("result"), study.record().spec]
     with suppress(OSError, ValueError):
         stored, content = json.loads(study.store.get("summary.json") or b"")
         if stored == stamp:

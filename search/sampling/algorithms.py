@@ -5,20 +5,25 @@ import warnings
 from optuna import pruners, samplers
 from optuna.exceptions import ExperimentalWarning
 
-from paceline.search.sampling.sampler import GuidedTPESampler
+from paceline.search.sampling.guided import ForecastPruner, Guide, GuidedSampler
 from paceline.search.spec.study_spec import StudySpec
 
+AUTO_RUNGS = (0.125, 0.25, 0.5)  # shares of a trial's epochs
+# For the other pruners:
 FACTOR = 3  # each rung lies this many times later than the last, and keeps one trial in this many
 GRACE_SHARE = 0.25  # of the epochs, unless the spec gives `grace`. Earlier losses say next to nothing of the last
 
 
-def make_sampler(spec: StudySpec, existing: int) -> samplers.BaseSampler:
+def make_sampler(guide: Guide, existing: int) -> samplers.BaseSampler:
     """`existing` trials shift the seed, or a resumed study would draw its first points again."""
+    spec = guide.space.spec
     seed = (spec.seed + 7919 * existing) % 2**31
     with warnings.catch_warnings(action="ignore", category=ExperimentalWarning):
         match spec.sampler:
+            case "tpe" if len(spec.objective) == 1:
+                return GuidedSampler(guide, seed)
             case "tpe":
-                return GuidedTPESampler(seed)
+                return samplers.TPESampler(seed=seed, constant_liar=True)
             case "gp":
                 return samplers.GPSampler(seed=seed, warn_independent_sampling=False)
             case "cmaes":
@@ -37,9 +42,12 @@ def make_sampler(spec: StudySpec, existing: int) -> samplers.BaseSampler:
                 return samplers.NSGAIISampler(seed=seed, population_size=population)
 
 
-def make_pruner(spec: StudySpec, epochs: int) -> pruners.BasePruner:
+def make_pruner(guide: Guide) -> pruners.BasePruner:
+    spec, epochs = guide.space.spec, guide.space.epochs
     first = _grace(spec, epochs)
     match spec.pruner:
+        case "auto":
+            return ForecastPruner(guide)
         case "asha":
             return pruners.SuccessiveHalvingPruner(min_resource=first, reduction_factor=FACTOR)
         case "hyperband":
@@ -51,9 +59,16 @@ def make_pruner(spec: StudySpec, epochs: int) -> pruners.BasePruner:
 
 
 def rungs(spec: StudySpec, epochs: int) -> frozenset[int]:
-    """Later rungs end half-way, past which little is left to save and annealing will soon change the order."""
-    if spec.pruner == "none":
+    """The epochs after which a trial of that many can be pruned. None lies where little is left to save."""
+    if spec.pruner == "none" or len(spec.objective) > 1:
         return frozenset()
+    if spec.pruner == "auto":
+        # The forecast is of validation scores, and knows nothing of which constraints a trial is going to meet.
+        if spec.objective[0] in ("parameters", "train_loss") or spec.constraints.keys() - {"parameters"}:
+            return frozenset()
+        first = spec.grace or 1
+        later = (round(share * epochs) for share in AUTO_RUNGS)
+        return frozenset(epoch for epoch in (spec.grace or 0, *later) if first <= epoch < epochs)
     first = _grace(spec, epochs)
     last = (0.75 if spec.pruner == "hyperband" else 0.5) * epochs  # a bracket of Hyperband's may start at a later rung
     later = (first * FACTOR**rung for rung in range(1, epochs.bit_length()))

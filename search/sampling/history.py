@@ -6,20 +6,25 @@ import numpy as np
 from optuna import samplers
 from optuna.trial import FrozenTrial, TrialState
 
+from paceline.search.sampling.guided import GuidedSampler
+
 BEST, RECENT, RUNNING = 48, 112, 48
 # These learn from any subset of the trials. Others, such as a grid or a population, need them all.
-FORGETFUL = (samplers.TPESampler, samplers.GPSampler, samplers.CmaEsSampler, samplers.QMCSampler)
+FORGETFUL = (samplers.GPSampler, samplers.CmaEsSampler, samplers.QMCSampler)
+LEARN_FROM_PRUNED = (GuidedSampler, samplers.TPESampler)  # and are forgetful too
 
 
 class History:
     """The best and the most recent trials, so that a suggestion costs the same however long the study has run.
 
-    Only TPE learns from pruned trials. For other samplers a pruned trial stands as complete with its last value,
-    and a diverged one with the worst value so far, or they would keep going back to it.
+    For a sampler that cannot learn from pruned trials, a pruned trial stands as complete with its last value,
+    and a diverged one with the worst value so far, or it would keep going back to it.
     """
 
-    def __init__(self, sampler: samplers.BaseSampler, signs: list[int]) -> None:
-        self._bounded, self._is_tpe = isinstance(sampler, FORGETFUL), isinstance(sampler, samplers.TPESampler)
+    def __init__(self, sampler: samplers.BaseSampler | None, signs: list[int]) -> None:
+        """Without a sampler, it is the past that the default pruner sees."""
+        self._keeps_pruned = sampler is None or isinstance(sampler, LEARN_FROM_PRUNED)
+        self._bounded = self._keeps_pruned or isinstance(sampler, FORGETFUL)
         self._signs = np.array(signs)
         self._worst = np.full(len(signs), -np.inf)
         self._ended: list[FrozenTrial] = []
@@ -37,14 +42,14 @@ class History:
             trial = copy.copy(trial)
             if diverged:
                 trial.intermediate_values, trial.values = {}, None  # however late it was, rank it last
-            if not self._is_tpe and np.isfinite(self._worst).all():
+            if not self._keeps_pruned and np.isfinite(self._worst).all():
                 trial.state, trial.values = TrialState.COMPLETE, trial.values or (self._worst * self._signs).tolist()
         self._ended.append(trial)
         if self._bounded:
             del self._ended[:-RECENT]
 
     def shown(self, unfinished: list[FrozenTrial]) -> list[FrozenTrial]:
-        if self._is_tpe:
+        if self._keeps_pruned:
             # Its cost grows with the running trials too, and a cluster runs hundreds. The oldest stays, because Optuna
             # learns the joint search space only from trials that are newer than the oldest it has seen running.
             unfinished = unfinished[:1] + unfinished[-RUNNING:]

@@ -13,12 +13,15 @@ from typing import Any
 
 import optuna
 from optuna.pruners import BasePruner
-from optuna.samplers import BaseSampler
+from optuna.samplers import BaseSampler, BruteForceSampler, GridSampler
 from optuna.storages import InMemoryStorage
 from optuna.trial import FrozenTrial, TrialState
 
+from paceline.search.sampling import algorithms
+from paceline.search.sampling.guided import ForecastPruner, Guide, GuidedSampler
 from paceline.search.sampling.history import History
-from paceline.search.spec.space import Space
+from paceline.search.sampling.untried import Unrepeated, Untried
+from paceline.search.spec.space import Space, flattened
 from paceline.search.storage.writing import Change, Entries, entries, write
 from paceline.search.studies import Study
 
@@ -60,17 +63,30 @@ class OpenTrial:
 
     trial: optuna.Trial
     curve: list[dict[str, float]] = field(default_factory=list)  # as its worker has reported it
+    pace: float | None = None  # seconds an epoch
 
 
 class Ledger:
     """Owns the state of every trial. An open one is in either `waiting` or `running`, and the storage follows that."""
 
-    def __init__(self, study: Study, space: Space, sampler: BaseSampler, pruner: BasePruner) -> None:
+    def __init__(self, study: Study, space: Space, sampler: BaseSampler | None, pruner: BasePruner | None) -> None:
+        """A `sampler` or a `pruner` replaces the spec's."""
         self._study, self._space, self._memory = study, space, _Memory()
         storage, spec = study.storage, space.spec
         self._memory.create_new_study(storage.get_study_directions(study.study_id), study.name)
-        self._working = _WorkingStudy(study.name, self._memory, sampler, pruner)
-        self._history = History(sampler, [spec.sign(name) for name in spec.objective])
+        stored_trials = storage.get_all_trials(study.study_id, deepcopy=False)
+        self._untried = Untried(space)
+        guide = Guide(space, self._untried)
+        if sampler and stored_trials:
+            sampler.reseed_rng()
+        sampler = sampler or algorithms.make_sampler(guide, len(stored_trials))
+        signs = [spec.sign(name) for name in spec.objective]
+        self._history, self._evidence = History(sampler, signs), History(None, signs)
+        self.guided = isinstance(sampler, GuidedSampler)
+        self._repeats = study.record().format == 1  # as such a study did when it began
+        if not (self._repeats or isinstance(sampler, BruteForceSampler | GridSampler)):
+            sampler = Unrepeated(sampler, space, self._untried, spec.seed + len(stored_trials))
+        self._working = _WorkingStudy(study.name, self._memory, sampler, pruner or algorithms.make_pruner(guide))
         self._sampler_state = dict(storage.get_study_system_attrs(study.study_id))
         for key, value in self._sampler_state.items():
             self._memory.set_study_system_attr(0, key, value)
@@ -83,24 +99,28 @@ class Ledger:
         self.running: dict[int, OpenTrial] = {}
         self.started = 0
         self._unsynced = False
-        for stored in storage.get_all_trials(study.study_id, deepcopy=False):
+        for stored in stored_trials:
             self._restore(stored)
 
     @property
     def exhausted(self) -> bool:
-        return self._working.exhausted
+        return self._working.exhausted or (self._untried.used_up and not self._repeats)
 
     def _restore(self, stored: FrozenTrial) -> None:
         trial = copy.copy(stored)
         trial.user_attrs = {key: value for key, value in stored.user_attrs.items() if key != "outcome"}
+        # The ranges may have been widened since, and samplers learn only from trials that share theirs.
+        trial.distributions = {name: self._space.distributions.get(name, d) for name, d in stored.distributions.items()}
         interrupted = not stored.state.is_finished() and "seed" in stored.user_attrs
         if interrupted:
             trial.state = TrialState.RUNNING
         number = self._memory.create_new_trial(0, trial)
         self._compete(number, trial.intermediate_values)
         self.started += trial.state != TrialState.WAITING  # one enqueued through Optuna itself has yet to start
+        if "seed" in stored.user_attrs:
+            self._untried.take(stored.params)
         if stored.state.is_finished():
-            self._history.add(self._memory.get_trial(number), stored.user_attrs.get("outcome", {}).get("diverged"))
+            self._learn(number, stored.user_attrs.get("outcome", {}))
             return
         trial_id = self._study.storage.get_trial_id_from_study_id_trial_number(self._study.study_id, number)
         self._saved[number] = _Saved(trial_id, stored.state, entries(trial))
@@ -111,16 +131,19 @@ class Ledger:
     def start(self, fixed: dict[str, Any] | None, attrs: Callable[[int], dict[str, Any]]) -> optuna.Trial:
         """A new trial with its parameters drawn, but for those in `fixed`. `attrs` takes its number."""
         if fixed is not None:
-            self._working.enqueue_trial(fixed)
+            self._working.enqueue_trial(flattened(fixed))
         with self._showing(self._past):
             trial = self._working.ask()
             self.running[trial.number] = OpenTrial(trial)
-            self._space.draw(trial)
+            self._untried.take(self._space.draw(trial))
         for key, value in attrs(trial.number).items():
             trial.set_user_attr(key, value)
         self.started += 1
         self._touched.add(trial.number)
         return trial
+
+    def has_tried(self, point: dict[str, Any]) -> bool:
+        return not self._repeats and flattened(point) not in self._untried
 
     def resume(self) -> optuna.Trial:
         """The trial that has waited longest."""
@@ -141,7 +164,7 @@ class Ledger:
         self._touched.add(number)
         self.running[number].trial.report(value, epoch)
         self._compete(number, [epoch])
-        with self._showing(lambda: [*map(self._memory.get_trial, sorted(self._rivals[epoch]))]):
+        with self._showing(lambda: self._rivals_at(epoch)):
             return self.running[number].trial.should_prune()
 
     def finish(
@@ -157,7 +180,7 @@ class Ledger:
         self._outcomes[number] = outcome
         if state == TrialState.COMPLETE:  # the median pruner looks at no others
             self._compete(number, self._memory.get_trial(number).intermediate_values)
-        self._history.add(self._memory.get_trial(number), outcome.get("diverged", False))
+        self._learn(number, outcome)
         self._touched.add(number)
 
     def save(self) -> None:
@@ -199,9 +222,23 @@ class Ledger:
             if len(rivals) > RIVALS:
                 rivals.popitem(last=False)
 
+    def _learn(self, number: int, outcome: dict) -> None:
+        trial = self._memory.get_trial(number)
+        if outcome.get("skipped") or outcome.get("curve"):
+            self._untried.note(trial.params, built=not outcome.get("skipped"))
+        for history in (self._history, self._evidence):
+            history.add(trial, bool(outcome.get("diverged") or outcome.get("skipped")))
+
+    def _open(self) -> list[FrozenTrial]:
+        return [*map(self._memory.get_trial, sorted([*self.waiting, *self.running]))]
+
     def _past(self) -> list[FrozenTrial]:
-        unfinished = [*map(self._memory.get_trial, sorted([*self.waiting, *self.running]))]
-        return self._history.shown(unfinished)
+        return self._history.shown(self._open())
+
+    def _rivals_at(self, epoch: int) -> list[FrozenTrial]:
+        if isinstance(self._working.pruner, ForecastPruner):
+            return self._evidence.shown([trial for trial in self._open() if trial.intermediate_values])
+        return [*map(self._memory.get_trial, sorted(self._rivals[epoch]))]
 
     @contextmanager
     def _showing(self, view: Callable[[], list[FrozenTrial]]) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """A spec's parameters, checked against its model, as Optuna distributions."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, get_args
 
@@ -12,7 +12,8 @@ from pydantic import ValidationError
 from paceline.models.errors import InputError, nearest
 from paceline.models.model import Model
 from paceline.models.params import Params
-from paceline.search.spec.study_spec import Choice, Range, SpecError, StudySpec, problems
+from paceline.search.spec import domains
+from paceline.search.spec.study_spec import MAX_TRIALS, Choice, Range, SpecError, StudySpec, flat, problems
 
 
 class Space:
@@ -24,58 +25,85 @@ class Space:
         for name in spec.params:
             if name not in fields:
                 raise SpecError((f"params.{name}", f"unknown key; {nearest(name, fields)}"))
-        self._defaults = {name: field.default for name, field in fields.items()} | spec.values({})
-        domains = {
+        self._defaults = {name: flat(field.default) for name, field in fields.items()} | spec.values({})
+        searched = {
             name: Choice(choices=domain) if isinstance(domain, list) else domain
             for name, domain in spec.params.items()
             if isinstance(domain, list | Range | Choice)
         }
-        self._when = {name: domain.when or model.params.applies_when.get(name, {}) for name, domain in domains.items()}
+        self._when = {
+            name: flattened(domain.when or model.params.applies_when.get(name, {})) for name, domain in searched.items()
+        }
         try:
-            order = [name for name in TopologicalSorter(self._when).static_order() if name in domains]
+            order = [name for name in TopologicalSorter(self._when).static_order() if name in searched]
         except CycleError as error:
             raise SpecError((f"params.{error.args[1][0]}.when", "conditions go round in a circle")) from None
-        self.distributions = {name: self._distribution(name, domains[name]) for name in order}
+        self.distributions = {name: self._distribution(name, searched[name]) for name in order}
         self._check_conditions()
         self.corners = list(self._find_corners())
         self.epochs = max(params.epochs for params in self.corners)
         self.usual_epochs = (min(params.epochs for params in self.corners) + self.epochs) / 2
         self._check_metrics()
         self._check_enqueued()
-        self.grid_size = self._count(list(self.distributions), {}) if spec.sampler == "grid" else None
+        self.size = self._count(list(self.distributions), {})  # how many different settings there are
+        self.most_trials = int(min(spec.budget.trials or MAX_TRIALS, self.size))
 
     def params(self, searched: Mapping[str, Any]) -> Params:
         try:
             return self.model.params(**self.spec.values(searched))
         except ValidationError as error:
-            raise SpecError(*problems(error, self.model.params, "params")) from None
+            lists = {item["loc"][0] for item in error.errors() if item["type"] in ("list_type", "tuple_type")}
+            found = problems(error, self.model.params, "params")
+            advice = {f"params.{name}": ". A list is a choice; write a fixed list as [[64, 32]]" for name in lists}
+            raise SpecError(*((field, cause + advice.get(field, "")) for field, cause in found)) from None
+
+    def epochs_of(self, searched: Mapping[str, Any]) -> int:
+        return int(searched.get("epochs", self._defaults["epochs"]))
 
     def draw(self, trial: Trial) -> dict[str, Any]:
+        """Has the trial's sampler suggest a point."""
+        return self.point(lambda name: domains.suggest(trial, name, self.distributions[name]))
+
+    def point(self, value_of: Callable[[str], Any]) -> dict[str, Any]:
         """A value for each searched parameter that applies."""
         drawn: dict[str, Any] = {}
-        for name, distribution in self.distributions.items():
+        for name in self.distributions:
             if self._applies(name, drawn):
-                drawn[name] = _suggest(trial, name, distribution)
+                drawn[name] = value_of(name)
         return drawn
+
+    def points(self, drawn: dict[str, Any] | None = None, start: int = 0) -> Iterator[dict[str, Any]]:
+        """Every point of a finite space."""
+        drawn = drawn or {}
+        for index, name in [*enumerate(self.distributions)][start:]:
+            if self._applies(name, drawn):
+                size = int(domains.size(self.distributions[name]))
+                for step in range(size):
+                    value = domains.value_at(self.distributions[name], (step + 0.5) / size)
+                    yield from self.points(drawn | {name: value}, index + 1)
+                return
+        yield drawn
 
     def restrict(self, values: Mapping[str, Any]) -> dict[str, Any] | None:
         """The searched parameters among these values, or None if one of them lies outside its range."""
-        searched = {name: value for name, value in values.items() if name in self.distributions}
-        return searched if all(_contains(self.distributions[name], searched[name]) for name in searched) else None
+        searched = {name: flat(value) for name, value in values.items() if name in self.distributions}
+        return (
+            searched if all(domains.contains(self.distributions[name], searched[name]) for name in searched) else None
+        )
 
     def variations(self, name: str) -> Iterator[list[dict[str, Any]]]:
         """Settings that differ in this parameter alone: with the others at their lower ends, then at their upper."""
         for end in (0, -1):
-            others = {other: _edges(distribution)[end] for other, distribution in self.distributions.items()}
+            others = {other: domains.edges(distribution)[end] for other, distribution in self.distributions.items()}
             yield [
                 dict(self.params(others | self._when[name] | {name: value}))
-                for value in _edges(self.distributions[name])
+                for value in domains.edges(self.distributions[name])
             ]
 
     def check_baseline(self) -> None:
         """Of a new study. One that has begun goes on without a baseline that does not fit."""
-        for name, value in self.spec.baseline.items():
-            if name in self.distributions and not _contains(self.distributions[name], value):
+        for name, value in flattened(self.spec.baseline).items():
+            if name in self.distributions and not domains.contains(self.distributions[name], value):
                 cause = f"{value!r} lies outside params.{name}; widen that, change the baseline, or set it to {{}}"
                 raise SpecError((f"baseline.{name}", cause))
             if name not in self.spec.params and value != self._defaults[name]:
@@ -86,7 +114,7 @@ class Space:
 
     def _distribution(self, name: str, domain: Range | Choice) -> BaseDistribution:
         if isinstance(domain, Choice):
-            return CategoricalDistribution(list(dict.fromkeys(domain.choices)))
+            return CategoricalDistribution(list(dict.fromkeys(map(flat, domain.choices))))
         annotation = self.model.params.model_fields[name].annotation
         types = {annotation, *get_args(annotation)}
         numbers = [domain.low, domain.high, domain.step or 1]
@@ -104,7 +132,7 @@ class Space:
                 if other not in self._defaults:
                     raise SpecError((f"params.{name}.when.{other}", f"unknown key; {nearest(other, self._defaults)}"))
                 searched = self.distributions.get(other)
-                if not (_contains(searched, value) if searched else self._defaults[other] == value):
+                if not (domains.contains(searched, value) if searched else self._defaults[other] == value):
                     cause = (
                         f"is searched only while {other} is {value}, which it never is; fix {name} or change {other}"
                     )
@@ -112,7 +140,7 @@ class Space:
 
     def _find_corners(self) -> Iterator[Params]:
         """Every choice, both ends of each range and the step above the lower end, then all upper ends at once."""
-        edges = {name: _edges(distribution) for name, distribution in self.distributions.items()}
+        edges = {name: domains.edges(distribution) for name, distribution in self.distributions.items()}
         lowest = {name: values[0] for name, values in edges.items()}
         yield self.params(lowest)
         for name, values in edges.items():
@@ -142,28 +170,23 @@ class Space:
             if name not in self._defaults:
                 raise SpecError((f"baseline.{name}", f"unknown key; {nearest(name, self._defaults)}"))
         for index, values in enumerate(self.spec.enqueue):
-            for name, value in values.items():
+            for name, value in flattened(values).items():
                 if name not in self.distributions:
                     raise SpecError(
                         (f"enqueue.{index}.{name}", f"is not searched; {nearest(name, self.distributions)}")
                     )
-                if not _contains(self.distributions[name], value):
+                if not domains.contains(self.distributions[name], value):
                     raise SpecError((f"enqueue.{index}.{name}", f"{value!r} lies outside params.{name}"))
 
-    def _count(self, names: list[str], drawn: dict[str, Any]) -> int:
-        """Points of the grid over these parameters."""
+    def _count(self, names: list[str], drawn: dict[str, Any]) -> float:
+        """The points over these parameters."""
         if not names:
             return 1
         name, rest, distribution = names[0], names[1:], self.distributions[names[0]]
         if not self._applies(name, drawn):
             return self._count(rest, drawn)
-        if isinstance(distribution, CategoricalDistribution):
-            size = len(distribution.choices)
-        elif distribution.single():
-            size = 1
-        elif isinstance(distribution, IntDistribution | FloatDistribution) and distribution.step:
-            size = round((distribution.high - distribution.low) / distribution.step) + 1
-        else:
+        size = domains.size(distribution)
+        if size == math.inf and self.spec.sampler == "grid":
             raise SpecError((f"params.{name}", "a grid needs a list, or a range with a step"))
         awaited = {self._when[other][name] for other in rest if name in self._when[other]}
         branches = sum(self._count(rest, drawn | {name: value}) for value in awaited)
@@ -171,28 +194,5 @@ class Space:
         return branches + (others and others * self._count(rest, drawn | {name: math.nan}))
 
 
-def _edges(distribution: BaseDistribution) -> list[Any]:
-    if isinstance(distribution, CategoricalDistribution):
-        return list(distribution.choices)
-    assert isinstance(distribution, IntDistribution | FloatDistribution)
-    second = min(distribution.low + (distribution.step or 0), distribution.high)
-    return list(dict.fromkeys([distribution.low, second, distribution.high]))
-
-
-def _suggest(trial: Trial, name: str, domain: BaseDistribution) -> Any:
-    if isinstance(domain, IntDistribution):
-        return trial.suggest_int(name, domain.low, domain.high, step=domain.step, log=domain.log)
-    if isinstance(domain, FloatDistribution):
-        return trial.suggest_float(name, domain.low, domain.high, step=domain.step, log=domain.log)
-    assert isinstance(domain, CategoricalDistribution)
-    return trial.suggest_categorical(name, domain.choices)
-
-
-def _contains(domain: BaseDistribution, value: Any) -> bool:
-    if isinstance(domain, CategoricalDistribution):
-        return value in domain.choices
-    assert isinstance(domain, IntDistribution | FloatDistribution)
-    if not isinstance(value, int | float) or not domain.low <= value <= domain.high:
-        return False
-    steps = (value - domain.low) / domain.step if domain.step else 0
-    return abs(steps - round(steps)) < 1e-8
+def flattened(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: flat(value) for name, value in values.items()}

@@ -1,5 +1,7 @@
 """A study's spec: the YAML file, the request body and the Python argument. Validating one runs no model code."""
 
+import json
+import math
 import re
 import reprlib
 from collections.abc import Mapping
@@ -11,6 +13,7 @@ from pydantic import (
     ConfigDict,
     Discriminator,
     Field,
+    JsonValue,
     StrictBool,
     StrictInt,
     StrictStr,
@@ -25,7 +28,17 @@ from paceline.models.errors import InputError, nearest
 MAX_TRIALS = 100_000
 NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$"
 
-Value = StrictBool | StrictInt | float | StrictStr | None
+Scalar = StrictBool | StrictInt | float | StrictStr | None
+Value = Annotated[
+    Annotated[Scalar, Tag("<value>")] | Annotated[JsonValue, Tag("<nested>")],
+    Discriminator(lambda value: "<nested>" if isinstance(value, list | tuple | Mapping) else "<value>"),
+    BeforeValidator(lambda value: list(value) if isinstance(value, tuple) else value),
+]
+
+
+def flat(value: Any) -> Any:
+    """Optuna's choices are scalars, so a list or a mapping stands there as its JSON."""
+    return json.dumps(value, sort_keys=True) if isinstance(value, list | tuple | Mapping) else value
 
 
 class SpecError(InputError):
@@ -60,6 +73,17 @@ class Range(Section):
             raise ValueError("a range takes log or step, not both")
         return self
 
+    def share(self, value: float) -> float:
+        """Where the value lies, from 0 at `low` to 1 at `high`."""
+        low, high, at = (math.log(x) if self.log else x for x in (self.low, self.high, value))
+        return (at - low) / (high - low) if high > low else 0.5
+
+    def covers(self, other: Range) -> bool:
+        """Whether it holds all of the other's values, and draws them in the same way."""
+        steps = (other.low - self.low) / self.step if self.step else 0
+        alike = (self.log, self.step, self.when) == (other.log, other.step, other.when)
+        return alike and self.low <= other.low and other.high <= self.high and abs(steps - round(steps)) < 1e-8
+
 
 class Choice(Section):
     choices: list[Value] = Field(min_length=1, max_length=1000)
@@ -79,10 +103,10 @@ Duration = Annotated[float | None, BeforeValidator(_seconds, json_schema_input_t
 
 
 class Budget(Section):
-    """No trial starts once any of these is reached. Trials in flight run to their end."""
+    """The search ends when any of these is reached."""
 
     trials: int | None = Field(None, ge=1, le=MAX_TRIALS)
-    time: Duration = Field(None, gt=0, description="Seconds of searching, or a duration such as 10m")
+    time: Duration = Field(None, gt=0, description="For the whole study: seconds, or a duration such as 10m")
     target: float | None = Field(None, description="A value of the first objective that is good enough")
     trial_time: Duration = Field(None, gt=0, description="A trial that has trained for longer is pruned")
 
@@ -96,6 +120,7 @@ class Budget(Section):
 class Confirm(Section):
     top: int = Field(4, ge=1, le=32)
     seeds: int = Field(5, ge=1, le=32)
+    racing: bool = Field(True, description="If false, every leader gets all seeds, and that is outside `budget.time`")
 
 
 class Limit(Section):
@@ -131,7 +156,7 @@ def _form(value: Any) -> str:
 
 
 Parameter = Annotated[
-    Annotated[Value, Tag("<value>")]
+    Annotated[Scalar, Tag("<value>")]
     | Annotated[list[Value], Field(min_length=1, max_length=1000), Tag("<list>")]
     | Annotated[Range, Tag("<range>")]
     | Annotated[Choice, Tag("<choice>")],
@@ -160,11 +185,11 @@ class StudySpec(Section):
     data: Data
     params: dict[str, Parameter] = Field({}, max_length=100, description="A value fixes, a range or a list searches")
     objective: Objectives = ["val_loss"]
+    scored_at: Literal["best", "last"] = Field("best", description="The epoch whose metrics are a trial's")
     maximize: list[str] = Field([], max_length=4, description="Objectives of which more is better")
     constraints: dict[str, Limit] = Field({}, max_length=16, description="Limits on metrics that a winner must meet")
     sampler: Literal["tpe", "gp", "cmaes", "qmc", "random", "grid", "nsga2"] = "tpe"
-    # Well regularised trials trail until the rate is annealed, so every pruner loses winners: docs/search-quality.md.
-    pruner: Literal["asha", "hyperband", "median", "none"] = Field("none", description="asha if grace is given")
+    pruner: Literal["auto", "asha", "hyperband", "median", "none"] = "auto"
     grace: int | None = Field(None, ge=1, description="Epochs before a trial can first be pruned")
     folds: int = Field(1, ge=1, le=20, description="Above 1, validate over this many folds")
     baseline: dict[str, Value] = Field({}, description="Settings to beat: the first trial, never pruned")
@@ -175,18 +200,19 @@ class StudySpec(Section):
     resources: Resources = Resources()
     seed: int = Field(0, ge=0, lt=2**31)
 
-    @model_validator(mode="before")
-    @classmethod
-    def _grace_asks_for_pruning(cls, content: Any) -> Any:
-        return {"pruner": "asha", **content} if isinstance(content, Mapping) and content.get("grace") else content
-
     def sign(self, objective: str) -> int:
         """The factor that makes less of an objective better."""
         return -1 if objective in self.maximize else 1
 
     def values(self, searched: Mapping[str, Any]) -> dict[str, Any]:
         """A trial's settings: the fixed parameters and its searched ones."""
-        return {name: value for name, value in self.params.items() if _form(value) == "<value>"} | dict(searched)
+        fixed = {name: value for name, value in self.params.items() if _form(value) == "<value>"}
+        return fixed | {name: self._unflattened(name, value) for name, value in searched.items()}
+
+    def _unflattened(self, name: str, value: Any) -> Any:
+        domain = self.params.get(name)
+        choices = domain.choices if isinstance(domain, Choice) else domain if isinstance(domain, list) else ()
+        return next((c for c in choices if flat(c) == value), value) if isinstance(value, str) else value
 
 
 def parse_spec(content: Any) -> StudySpec:

@@ -4,33 +4,42 @@ Only validation scores are known here. Each member's result is stored as it arri
 extended study trains it again.
 """
 
-import math
+import zlib
+from abc import ABC, abstractmethod
 from collections import Counter
-from statistics import fmean, stdev
 
 from paceline.models.checksums import intact
 from paceline.search.errors import StudyFailed
 from paceline.search.spec.space import Space
+from paceline.search.stages import standings
+from paceline.search.stages.clock import FIRST_SEEDS, Clock
 from paceline.search.stages.searching import derive_seed
-from paceline.search.storage.record import MEMBER, Leader, MemberResult, RunnerUp, Selection, Spread, finite
+from paceline.search.storage.record import MEMBER, MemberResult, Selection, finite
 from paceline.search.storage.trials import Trial, ranked
 from paceline.search.studies import Study
 from paceline.search.worker.messages import Assignment, Report
 
 
-class Members:
-    """A stage that trains a fixed list of networks."""
+class Members(ABC):
+    """A stage that trains networks in rounds. `possible` lists all that it might ask for."""
 
-    def __init__(self, study: Study, space: Space, phase: str, assignments: list[Assignment]) -> None:
-        self.phase, self._study, self._epochs = phase, study, space.epochs
+    phase: str
+
+    def __init__(self, study: Study, space: Space, clock: Clock, possible: list[Assignment]) -> None:
+        self._study, self._space, self._clock = study, space, clock
+        self._possible = {assignment.key: assignment for assignment in possible}
         stored = study.record().members
-        self._assignments = {assignment.key: assignment for assignment in assignments}
-        self.results = {key: stored[key] for key in self._assignments if key in stored}
-        if phase == "refit":  # one whose weights are damaged trains again
-            refits = study.store / "refits"
-            self.results = {key: end for key, end in self.results.items() if end.diverged or intact(refits.get(key))}
-        self._waiting = [key for key in self._assignments if key not in self.results]
-        self._progress: dict[str, int] = {}
+        self.results = {key: stored[key] for key in self._possible if key in stored and self._whole(key, stored[key])}
+        self._waiting = self._next_round()
+        self._progress = dict.fromkeys(self._waiting, 0)  # of the members of this round that have yet to end
+        self._curves: dict[str, list[dict[str, float]]] = {}
+
+    @abstractmethod
+    def _next_round(self) -> list[str]:
+        """The keys of the members to train now. With none, the stage is done."""
+
+    def _whole(self, key: str, result: MemberResult) -> bool:
+        return True
 
     @property
     def backlog(self) -> int:
@@ -38,33 +47,128 @@ class Members:
 
     @property
     def done(self) -> bool:
-        return len(self.results) == len(self._assignments)
+        return not self._progress
 
     def next(self) -> Assignment:
-        return self._assignments[self._waiting.pop(0)]
+        return self._possible[self._waiting.pop(0)]
 
     def release(self, key: str) -> None:
         self._waiting.append(key)
 
     def report(self, report: Report) -> bool:
-        self._progress[report.key] = report.start + len(report.curve)
+        key, curve = report.key, self._curves.setdefault(report.key, [])
+        curve[report.start :] = report.curve
+        self._progress[key] = len(curve)
         if report.end == "failed":
-            raise StudyFailed(f"{report.key} failed: {report.reason}")
+            raise StudyFailed(f"{key} failed: {report.reason}")
         if report.end:
-            self.results[report.key] = report.result()
-            self._study.set(MEMBER + report.key, self.results[report.key])
+            kept = curve if self.phase == "confirm" and self._space.spec.scored_at == "best" else []
+            rows = [{name: finite(value) for name, value in row.items()} for row in kept]
+            self.results[key] = report.result().model_copy(update={"curve": rows})
+            self._study.set(MEMBER + key, self.results[key])
+            del self._progress[key], self._curves[key]
+            if not self._progress:
+                self._waiting = self._next_round()
+                self._progress = dict.fromkeys(self._waiting, 0)
         return report.end is not None
 
     def running(self) -> dict[int, tuple[int, float | None]]:
         return {}
 
     def epochs_left(self, rate: float) -> float:
-        return sum(self._epochs - self._progress.get(key, 0) for key in self._assignments if key not in self.results)
+        return sum((self._possible[key].until or self._space.epochs) - done for key, done in self._progress.items())
+
+
+class Race(Members):
+    """Gives the leaders more seeds for as long as they cannot be told apart.
+
+    The search's own seeds are left out: a leader's score there holds the luck that made it lead.
+    """
+
+    phase = "confirm"
+
+    def __init__(self, study: Study, space: Space, clock: Clock, trials: list[Trial]) -> None:
+        self._trials, seeds = trials, _seeds(space, "confirm")
+        self._keys = {trial.number: [f"confirm-{trial.number}-{n}" for n in range(len(seeds))] for trial in trials}
+        possible = [
+            Assignment(key, "confirm", space.spec.values(trial.params), seed, averaged=_worth_averaging(space, trial))
+            for trial in trials
+            for key, seed in zip(self._keys[trial.number], seeds, strict=True)
+        ]
+        super().__init__(study, space, clock, possible)
+
+    def choice(self) -> tuple[Trial, Selection]:
+        if not (table := self._standings()):
+            raise StudyFailed("every leading trial diverged under every fresh seed; lower the range of eta")
+        return table[0].trial, standings.select(self._space, table)
+
+    def _standings(self) -> list[standings.Standing]:
+        results = [[self.results[key] for key in self._keys[t.number] if key in self.results] for t in self._trials]
+        return standings.rank(self._space.spec, list(zip(self._trials, results, strict=True)))
+
+    def _next_round(self) -> list[str]:
+        confirm, table = self._space.spec.confirm, self._standings()
+        assert confirm
+
+        def lacking(trials: list[Trial], seeds: int) -> list[str]:
+            return [key for trial in trials for key in self._keys[trial.number][:seeds] if key not in self.results]
+
+        if not confirm.racing:
+            return lacking(self._trials, confirm.seeds)
+        if not self.results:  # the first round shrinks to fit the time, down to one network
+            sizes = [(top, FIRST_SEEDS) for top in range(max(len(self._trials), 2), 1, -1)]
+            rounds = (lacking(self._trials[:top], seeds) for top, seeds in [*sizes, (2, 1)])
+            fitting = (keys for keys in rounds if self._clock.affords(self.phase, len(keys), confirm.seeds // 2 + 1))
+            return next(fitting, lacking(self._trials[:1], 1))
+        close, seeds = standings.contenders(table), FIRST_SEEDS
+        keys = lacking(self._trials, seeds)
+        while not keys and len(close) != 1 and seeds < confirm.seeds:
+            seeds = 2 * seeds - 1
+            keys = lacking(close or self._trials, seeds)
+        if keys and table and not self._clock.affords(self.phase, len(keys), confirm.seeds):
+            self._clock.cut(self.phase)
+            return []
+        return keys
+
+
+class Refit(Members):
+    phase = "refit"
+
+    def __init__(self, study: Study, space: Space, clock: Clock, winner: Trial, selection: Selection) -> None:
+        values, recipe = space.spec.values(winner.params), (selection.head, selection.epoch, selection.averaged)
+        # More seeds in an extended study may change how the same winner is refitted. Under format 1 nothing could.
+        variant = f"-{zlib.crc32(repr(recipe).encode()):08x}" * (study.record().format > 1)
+        averaged = frozenset([selection.epoch] if selection.averaged and selection.epoch else [])
+        possible = [
+            Assignment(
+                key, "refit", values, seed, averaged=averaged, until=selection.epoch, exports={key: selection.head}
+            )
+            for index, seed in enumerate(_seeds(space, "refit"))
+            if (key := f"refit-{winner.number}{variant}-{index}")
+        ]
+        super().__init__(study, space, clock, possible)
+
+    def _whole(self, key: str, result: MemberResult) -> bool:
+        """One whose weights are damaged trains again."""
+        return result.diverged or intact((self._study.store / "refits").get(key))
+
+    def _next_round(self) -> list[str]:
+        lacking = [key for key in self._possible if key not in self.results]
+        count = next((n for n in range(len(lacking), 0, -1) if self._clock.affords(self.phase, n)), 0)
+        if count < len(lacking):
+            self._clock.cut(self.phase)
+        # However late it is, the study needs a model.
+        return lacking[
+            : count if any(not end.diverged for end in self.results.values()) else max(count, self._clock.width)
+        ]
 
 
 def leaders(study: Study, space: Space) -> list[Trial]:
     trials = study.trials()
     if best := ranked(trials, space.spec):
+        if study.record().format > 1:  # `enqueue` can repeat settings
+            firsts = {repr(sorted(trial.params.items())): trial.number for trial in reversed(best)}
+            best = [trial for trial in best if firsts[repr(sorted(trial.params.items()))] == trial.number]
         return best[: space.spec.confirm.top if space.spec.confirm else 1]
     counts = Counter(trial.state for trial in trials)
     if counts["complete"] or not all(trial.feasible or trial.state != "pruned" for trial in trials):
@@ -74,69 +178,12 @@ def leaders(study: Study, space: Space) -> list[Trial]:
     raise StudyFailed(f"no trial completed ({tally or 'none started'}){cause}")
 
 
-def confirm(study: Study, space: Space, trials: list[Trial]) -> Members:
-    """The search's own seeds are left out: a leader's score there holds the luck that made it lead."""
-    spec = space.spec
-    assignments = [
-        Assignment(f"confirm-{trial.number}-{index}", "confirm", spec.values(trial.params), seed)
-        for trial in trials
-        for index, seed in enumerate(_seeds(space, "confirm"))
-    ]
-    return Members(study, space, "confirm", assignments)
-
-
-def refit(study: Study, space: Space, winner: Trial, head: str) -> Members:
-    values = space.spec.values(winner.params)
-    assignments = [
-        Assignment(key := f"refit-{winner.number}-{index}", "refit", values, seed, exports={key: head})
-        for index, seed in enumerate(_seeds(space, "refit"))
-    ]
-    return Members(study, space, "refit", assignments)
+def _worth_averaging(space: Space, trial: Trial) -> frozenset[int]:
+    """Mean weights are at their best when the last ones are, or somewhat later."""
+    epochs, best = space.epochs_of(trial.params), trial.best_epoch
+    return frozenset(min(round(factor * best), epochs) for factor in (1, 1.5, 2)) if best else frozenset()
 
 
 def _seeds(space: Space, purpose: str) -> list[int]:
     assert space.spec.confirm
     return [derive_seed(space.spec.seed, f"{purpose}/{index}") for index in range(space.spec.confirm.seeds)]
-
-
-def choose(space: Space, trials: list[Trial], results: dict[str, MemberResult]) -> tuple[Trial, Selection]:
-    """Leaders rank by seeds that diverged, then by whether their means meet the constraints, then by mean score."""
-    spec, objective = space.spec, space.spec.objective[0]
-    standings = []
-    for trial in trials:
-        members = [result for key, result in results.items() if key.startswith(f"confirm-{trial.number}-")]
-        sound = [m for m in members if not m.diverged and m.metrics.get(objective) is not None]
-        if not sound:
-            continue
-        scores, metrics = [member.metrics[objective] or 0 for member in sound], [member.metrics for member in sound]
-        breaks = any(limit.excess(_mean(metrics, name)) > 0 for name, limit in spec.constraints.items())
-        spread = Spread(mean=fmean(scores), sd=stdev(scores) if len(scores) > 1 else None, seeds=len(scores))
-        standings.append(((-len(sound), breaks, spec.sign(objective) * spread.mean), trial, spread, sound))
-    if not standings:
-        raise StudyFailed("every leading trial diverged under every fresh seed; lower the range of eta")
-    standings.sort(key=lambda standing: standing[0])
-    _, winner, confirmed, sound = standings[0]
-    table = [Leader(number=trial.number, **dict(spread)) for _, trial, spread, _ in standings]
-    names = space.model.heads(space.params(winner.params))
-    heads = {name: _mean([member.heads for member in sound], name) for name in names} if len(names) > 1 else {}
-    return winner, Selection(
-        confirmed=confirmed,
-        head=min(names, key=lambda name: round(heads.get(name, 0), 9)),
-        heads={name: finite(error) for name, error in heads.items()},
-        leaders=table,
-        runner_up=RunnerUp(**dict(table[1]), within_noise=_within_noise(*table[:2])) if len(table) > 1 else None,
-    )
-
-
-def _mean(rows: list[dict[str, float | None]], name: str) -> float:
-    return fmean(math.inf if (value := row.get(name)) is None else value for row in rows)
-
-
-def _within_noise(first: Spread, second: Spread) -> bool:
-    """Whether a two-sided t-test at the 5% level cannot tell the two means apart. One seed tells nothing."""
-    from scipy.special import stdtrit
-
-    if first.sd is None or second.sd is None:
-        return True
-    error = math.sqrt(first.sd**2 / first.seeds + second.sd**2 / second.seeds)
-    return bool(abs(first.mean - second.mean) <= stdtrit(first.seeds + second.seeds - 2, 0.975) * error)

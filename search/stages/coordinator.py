@@ -10,7 +10,8 @@ from paceline.search.errors import StudyFailed
 from paceline.search.spec.space import Space
 from paceline.search.stages import confirmation
 from paceline.search.stages.blame import Blame
-from paceline.search.stages.confirmation import Members
+from paceline.search.stages.clock import Clock
+from paceline.search.stages.confirmation import Members, Race, Refit
 from paceline.search.stages.searching import Search
 from paceline.search.storage.record import Selection
 from paceline.search.storage.trials import Trial
@@ -23,13 +24,14 @@ class Coordinator:
         self, study: Study, space: Space, sampler: BaseSampler | None = None, pruner: BasePruner | None = None
     ) -> None:
         self._study, self.space = study, space
-        self.search = Search(study, space, sampler, pruner)
+        self.clock = Clock(study, space.spec)
+        self.search = Search(study, space, self.clock, sampler, pruner)
         self.stage: Search | Members = self.search
-        self._leaders: list[Trial] = []
         self.choice: tuple[Trial, Selection] | None = None  # the winner, once confirmed
         self.done = False  # nothing is left to train
 
         self.held: dict[str, set[str]] = {}  # keys, by worker
+        self._slots: dict[str, int] = {}
         self.expected_workers = 1
         self._blame = Blame()
         self.epochs = 0
@@ -44,6 +46,8 @@ class Coordinator:
         self.engines |= request.engines
         self.notes |= request.notes
         held = self.held.setdefault(request.worker, set())
+        self._slots[request.worker] = request.slots
+        self.clock.width = max(sum(self._slots.values()), 1)
         reply = Reply(forget=[key for key in request.holding if key not in held])
         for report in request.reports:
             if report.key in held and self._take(report, held):
@@ -71,6 +75,7 @@ class Coordinator:
         self.release(worker)
 
     def release(self, worker: str) -> None:
+        self._slots.pop(worker, None)
         for key in sorted(self.held.pop(worker, ())):
             self.stage.release(key)
 
@@ -83,13 +88,17 @@ class Coordinator:
             study, space = self._study, self.space
             if isinstance(self.stage, Search):
                 self.save()
-                self._leaders = confirmation.leaders(study, space)
+                leaders = confirmation.leaders(study, space)
                 self.done = space.spec.confirm is None
                 if not self.done:
-                    self.stage = confirmation.confirm(study, space, self._leaders)
-            elif self.stage.phase == "confirm":
-                winner, selection = self.choice = confirmation.choose(space, self._leaders, self.stage.results)
-                self.stage = confirmation.refit(study, space, winner, selection.head)
+                    self.stage = Race(study, space, self.clock, leaders)
+            elif isinstance(self.stage, Race):
+                winner, selection = self.stage.choice()
+                if (before := study.record().result) and before.winner == winner.number:  # it keeps its tested model
+                    recipe = before.best.model_dump(include={"head", "epoch", "averaged"})
+                    selection = selection.model_copy(update=recipe)
+                self.choice = winner, selection
+                self.stage = Refit(study, space, self.clock, winner, selection)
             else:
                 self.done = True
 

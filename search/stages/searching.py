@@ -14,16 +14,21 @@ from paceline.search.sampling import algorithms
 from paceline.search.sampling.ledger import Ledger
 from paceline.search.spec.space import Space
 from paceline.search.spec.study_spec import MAX_TRIALS
+from paceline.search.stages.clock import Clock
 from paceline.search.storage.record import finite
 from paceline.search.storage.trials import ranked
 from paceline.search.studies import Study
+from paceline.search.worker import curves
 from paceline.search.worker.messages import Assignment, Report
 
+MAX_SKIPS = 500  # in a row, after which the space counts as used up
+WAVE, LEAST_WAVE = 1 / 3, 8  # the share of the budget that starts before any of it has a score, and its least size
 FIRST_FAILURES, LATER_FAILURES = 5, 50  # failures in a row that end the study, before and after any trial has trained
 _STATES = {
     "complete": TrialState.COMPLETE,
     "pruned": TrialState.PRUNED,
     "diverged": TrialState.PRUNED,  # samplers ignore a failed trial, and would keep going back
+    "skipped": TrialState.PRUNED,
     "failed": TrialState.FAIL,
 }
 
@@ -36,48 +41,49 @@ class Search:
     phase = "search"
 
     def __init__(
-        self, study: Study, space: Space, sampler: BaseSampler | None = None, pruner: BasePruner | None = None
+        self, study: Study, space: Space, clock: Clock, sampler: BaseSampler | None, pruner: BasePruner | None
     ) -> None:
-        self._space, self._spec = space, space.spec
+        self._space, self._spec, self._clock = space, space.spec, clock
         spec, trials = space.spec, study.trials()
-        if sampler and trials:
-            sampler.reseed_rng()
-        self.ledger = Ledger(
-            study,
-            space,
-            sampler or algorithms.make_sampler(spec, len(trials)),
-            pruner or algorithms.make_pruner(spec, space.epochs),
-        )
-        # We cannot know where a user's own pruner looks, so it sees every epoch.
-        self._rungs = frozenset(range(1, space.epochs)) if pruner else algorithms.rungs(spec, space.epochs)
-        if len(spec.objective) > 1:
-            self._rungs = frozenset()
+        self.ledger = Ledger(study, space, sampler, pruner)
+        self._own_pruner, self._averaging = pruner is not None, pruner is None and spec.pruner == "auto"
         starters = [("baseline", space.restrict(spec.baseline) if spec.baseline else None)]
         starters += [("enqueued", values) for values in spec.enqueue]
         starters += [("warm_start", values) for values in study.record().warm_start or ()]
-        self._starters = [(origin, values) for origin, values in starters if values is not None]
-        self._most = min(spec.budget.trials or MAX_TRIALS, space.grid_size or MAX_TRIALS)
+        begun = sum(trial.origin in ("baseline", "enqueued", "warm_start") for trial in trials)
+        self._starters = [(origin, values) for origin, values in starters if values is not None][begun:]
+        if any(trial.origin == "sampler" and trial.seed is not None for trial in trials):
+            self._starters = []
+        self._most = (spec.budget.trials or MAX_TRIALS) if study.record().format == 1 else space.most_trials
+        staggered = self.ledger.guided and self._averaging and self._rungs(space.epochs)
+        self._wave = max(math.ceil(WAVE * self._most), LEAST_WAVE) if staggered else math.inf
 
-        self.seconds = 0.0  # of searching; the driver keeps it
         retried = {trial.retry_of for trial in trials} - {None}
         self._retries = [trial for trial in trials if trial.retry and trial.number not in retried]
         self._retried = len(retried)  # these are outside the budget
         self._counts: Counter[str] = Counter(trial.state for trial in trials if trial.finished)
         self._ended_epochs = sum(trial.epochs for trial in trials if trial.finished)
-        self._failures_in_a_row = 0
+        self._failures_in_a_row = self._skips_in_a_row = 0
+        self._scored = any(trial.rungs or trial.curve for trial in trials)
         self._on_target = any(self._reaches_target(trial.value) for trial in ranked(trials, spec)[:1])
 
     @property
     def backlog(self) -> int:
-        """Assignments that `next` could still give."""
-        out_of_time = self._spec.budget.time is not None and self.seconds >= self._spec.budget.time
-        spent = out_of_time or self._on_target or self.ledger.exhausted
-        unstarted = 0 if spent else max(self._most + self._retried - self.ledger.started, 0)
+        """Assignments that `next` could give now. The sampler gets its chance to learn before most trials start."""
+        unstarted = self._unstarted()
+        if not self._scored:
+            unstarted = int(min(unstarted, max(self._wave - len(self.ledger.running), 0)))
         return len(self.ledger.waiting) + len(self._retries) + unstarted
+
+    def _unstarted(self) -> int:
+        if self._on_target or self.ledger.exhausted or self._skips_in_a_row >= MAX_SKIPS:
+            return 0
+        left = max(self._most + self._retried + self._counts["skipped"] - self.ledger.started, 0)
+        return left if left and self._clock.starts_trials() else 0
 
     @property
     def ended(self) -> int:
-        return self._counts.total()
+        return self._counts.total() - self._counts["skipped"]
 
     @property
     def done(self) -> bool:
@@ -91,11 +97,18 @@ class Search:
             attrs = {"seed": failed.seed, "origin": "retry", "retry_of": failed.number}
             trial = self.ledger.start(failed.params, lambda _: attrs)
         else:
-            started, seed = self.ledger.started - self._retried, self._spec.seed
-            origin, fixed = self._starters[started] if started < len(self._starters) else ("sampler", None)
+            while (
+                self._starters and self._starters[0][0] == "warm_start" and self.ledger.has_tried(self._starters[0][1])
+            ):
+                del self._starters[0]
+            origin, fixed = self._starters.pop(0) if self._starters else ("sampler", None)
+            seed = self._spec.seed
             trial = self.ledger.start(fixed, lambda n: {"seed": derive_seed(seed, f"trial/{n}"), "origin": origin})
         values = self._spec.values(trial.params)
-        return Assignment(f"trial-{trial.number}", "trial", values, trial.user_attrs["seed"], self._rungs)
+        rungs, seed = self._rungs(self._space.epochs_of(trial.params)), trial.user_attrs["seed"]
+        return Assignment(
+            f"trial-{trial.number}", "trial", values, seed, rungs, rungs if self._averaging else frozenset()
+        )
 
     def release(self, key: str) -> None:
         """The trial lost its worker."""
@@ -104,7 +117,8 @@ class Search:
     def report(self, report: Report) -> bool:
         """Returns whether the trial has ended."""
         number = _number(report.key)
-        curve = self.ledger.running[number].curve
+        running = self.ledger.running[number]
+        curve, running.pace = running.curve, report.pace or running.pace
         curve[report.start :] = report.curve
         if report.end:
             self._judge(number, report.start, len(curve) - 1)  # too late to prune, but its rivals must meet it
@@ -114,6 +128,9 @@ class Search:
         oversized = self._excess(curve[-1] if curve else {}).get("parameters", 0) > 0 and curve
         if oversized or self._judge(number, report.start, len(curve)):
             self._finish(number, "pruned")
+            return True
+        if self._counts["complete"] and self._clock.covers_all and self._clock.left_to_search() < 0:
+            self._finish(number, "pruned", "the rest of budget.time was needed to confirm the winner")
             return True
         return False
 
@@ -125,34 +142,48 @@ class Search:
     def epochs_left(self, rate: float) -> float:
         """An estimate, from the epochs that trials have taken so far."""
         usual = (self._ended_epochs + self._space.epochs) / (self.ended + 1)
-        unstarted = self.backlog * usual
+        unstarted = (self._unstarted() + len(self.ledger.waiting) + len(self._retries)) * usual
         if self._spec.budget.time is not None:
-            unstarted = min(unstarted, max(self._spec.budget.time - self.seconds, 0) * rate)
+            unstarted = min(unstarted, max(self._clock.left_to_search(), 0) * rate)
         trained = [len(running.curve) for running in self.ledger.running.values()]
         return unstarted + sum((usual if done < usual else self._space.epochs) - done for done in trained)
+
+    def _rungs(self, epochs: int) -> frozenset[int]:
+        """Of a trial with that many epochs."""
+        if self._own_pruner and len(self._spec.objective) == 1:  # we cannot know where it looks
+            return frozenset(range(1, epochs))
+        return algorithms.rungs(self._spec, epochs if self._averaging else self._space.epochs)
 
     def _judge(self, number: int, after: int, until: int) -> bool:
         """Shows the pruner the rungs among these epochs, and returns whether it prunes the trial."""
         running, objective = self.ledger.running[number], self._spec.objective[0]
         protected = running.trial.user_attrs.get("origin") in ("baseline", "enqueued")
-        return any(
-            self.ledger.prunes(number, epoch, running.curve[epoch - 1].get(objective, math.nan)) and not protected
-            for epoch in range(after + 1, until + 1)
-            if epoch in self._rungs
-        )
+        rungs = self._rungs(self._space.epochs_of(running.trial.params))
+        for epoch in sorted(rung for rung in rungs if after < rung <= until):
+            row, self._scored = running.curve[epoch - 1], True
+            row = (self._averaging and curves.averaged(row)) or row
+            if self.ledger.prunes(number, epoch, row.get(objective, math.nan)) and not protected:
+                return True
+        return False
 
     def _finish(self, number: int, state: str, reason: str | None = None, retry: bool = False) -> None:
         """The one way in which a trial ends."""
-        curve = self.ledger.running[number].curve
-        last = curve[-1] if curve else {}
+        running = self.ledger.running[number]
+        curve = [*map(curves.plain, running.curve)]
+        best = curves.best_epoch(self._spec, curve) if state == "complete" and self._spec.scored_at == "best" else None
+        last = curve[:best][-1] if curve else {}
         values = [last.get(name, math.nan) for name in self._spec.objective]
         if state == "complete" and not all(map(math.isfinite, values)):
             state, reason = "failed", f"the objective is not a finite number: {values}"
         outcome: dict[str, Any] = {"curve": {name: [finite(row.get(name)) for row in curve] for name in last}}
         if "parameters" in last:
             outcome["curve"]["parameters"] = [last["parameters"]]
-        if state == "diverged":
-            outcome["diverged"] = True
+        if state in ("diverged", "skipped"):
+            outcome[state] = True
+        if best and state == "complete":
+            outcome["best_epoch"] = best
+        if running.pace:
+            outcome["seconds"] = round(running.pace * len(curve), 3)
         if reason:
             outcome["reason"] = redact(reason)[:2000]
         if retry:
@@ -164,8 +195,13 @@ class Search:
         self._ended_epochs += len(curve)
         if state == "complete" and all(value <= 0 for value in excess.values()):
             self._on_target |= self._reaches_target(values[0])
+            self._clock.note(values[0], outcome.get("seconds"))
+        self._scored |= bool(curve)
+        self._skips_in_a_row = self._skips_in_a_row + 1 if state == "skipped" else 0
+        if state == "skipped":
+            return
         self._failures_in_a_row = self._failures_in_a_row + 1 if state == "failed" else 0
-        trained = self._counts.total() > self._counts["failed"]
+        trained = self.ended > self._counts["failed"]
         if self._failures_in_a_row >= (LATER_FAILURES if trained else FIRST_FAILURES):
             which = "last" if trained else "first"
             raise StudyFailed(f"the {which} {self._failures_in_a_row} trials all failed. Trial {number}: {reason}")

@@ -8,13 +8,18 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from paceline.search.storage.status import Status
 
-FORMAT = 1
+FORMAT = 2
 MEMBER = "member/"  # begins the name of the attribute that holds one member's result
 
 
 def finite(value: float | None) -> float | None:
     """JSON has no NaN or infinity."""
     return value if value is not None and math.isfinite(value) else None
+
+
+def omitted(description: str) -> Any:
+    """A field that JSON leaves out while it is None."""
+    return Field(None, description=description, exclude_if=lambda value: value is None)
 
 
 class Value(BaseModel):
@@ -58,6 +63,7 @@ class MemberResult(Value):
     diverged: bool
     metrics: dict[str, float | None]
     heads: dict[str, float | None] = Field(description="Validation error by head")
+    curve: list[dict[str, float | None]] = Field([], description="Of a confirmation that scores the best epoch")
 
 
 class Spread(Value):
@@ -83,8 +89,8 @@ class TestError(Spread):
     errors: list[float] = Field([], description="Each seed's")
     ensemble: float
     metrics: dict[str, float | None] = Field({}, description="Of the ensemble")
-    classes: list[Any] | None = Field(None, exclude_if=lambda value: value is None)
-    confusion: list[list[int]] | None = Field(None, exclude_if=lambda value: value is None)
+    classes: list[Any] | None = omitted("The labels, in the order of `confusion`")
+    confusion: list[list[int]] | None = omitted("Of the ensemble. Rows are true labels")
 
 
 class Selection(Value):
@@ -95,6 +101,8 @@ class Selection(Value):
     heads: dict[str, float | None] = Field(description="Validation error by head, where there was a choice")
     leaders: list[Leader] = Field(description="Every trial that was confirmed, best first")
     runner_up: RunnerUp | None
+    epoch: int | None = omitted("The epoch whose weights are the model, unless the study scores the last")
+    averaged: bool | None = omitted("Whether those are the epoch's mean weights")
 
 
 class Verdict(Selection):
@@ -135,6 +143,7 @@ class StudyRecord(Value):
     lease: str | None = Field(None, description="The token of the driver that may write")
     stop: str | None = Field(None, description="The token of a driver that is asked to stop")
     status: Status | None = Field(None, description="As last written, even if its driver has died since")
+    out_of_time: dict[str, float] = Field({}, description="The `budget.time` that has cut each stage short")
     members: dict[str, MemberResult] = {}
     result: Conclusion | None = None
     test_reads: int = 0

@@ -9,8 +9,8 @@ from optuna.trial import FrozenTrial, TrialState
 from paceline.search.spec.study_spec import StudySpec
 from paceline.search.storage.record import finite
 
-TrialStateName = Literal["waiting", "running", "complete", "pruned", "diverged", "failed"]
-STATES: tuple[TrialStateName, ...] = ("complete", "pruned", "diverged", "failed", "running", "waiting")
+TrialStateName = Literal["waiting", "running", "complete", "pruned", "diverged", "skipped", "failed"]
+STATES: tuple[TrialStateName, ...] = ("complete", "pruned", "diverged", "skipped", "failed", "running", "waiting")
 _NAMES: dict[TrialState, TrialStateName] = {
     TrialState.WAITING: "waiting",
     TrialState.RUNNING: "running",
@@ -28,14 +28,16 @@ class Trial:
     state: TrialStateName
     params: dict[str, Any]  # the searched ones
     seed: int | None
-    value: float | None  # of the first objective, at the last epoch
-    metrics: dict[str, float | None]  # at the last epoch, once the trial has ended
+    value: float | None  # of the first objective, among `metrics`
+    metrics: dict[str, float | None]  # at `best_epoch` or else the last, once the trial has ended
     epochs: int
+    best_epoch: int | None  # of a complete trial, unless the study scores the last
+    seconds: float | None  # that it trained for
     curve: dict[str, list[float | None]]  # by metric, from epoch 1, once the trial has ended
     rungs: dict[int, float | None]  # the first objective, by epoch, where the pruner looked
     feasible: bool
     origin: str  # sampler, baseline, enqueued, warm_start or retry
-    reason: str | None  # why it failed, or ran out of time
+    reason: str | None  # why it failed, was skipped or ran out of time
     retry: bool  # it failed, but perhaps through no fault of its own
     retry_of: int | None  # the failed trial whose place it takes
     started: float | None  # Unix time
@@ -47,9 +49,11 @@ class Trial:
         curve = outcome.get("curve", {})
         # The values are all that is left if the outcome's line is damaged.
         metrics = dict(zip(spec.objective, trial.values if trial.state == TrialState.COMPLETE else (), strict=False))
-        metrics |= {name: values[-1] for name, values in curve.items()}
+        best = outcome.get("best_epoch")
+        metrics |= {name: values[:best][-1] for name, values in curve.items()}
         rungs = {epoch: finite(value) for epoch, value in sorted(trial.intermediate_values.items())}
-        state: TrialStateName = "diverged" if outcome.get("diverged") else _NAMES[trial.state]
+        state: TrialStateName = _NAMES[trial.state]
+        state = "diverged" if outcome.get("diverged") else "skipped" if outcome.get("skipped") else state
         value = metrics.get(spec.objective[0], rungs.get(max(rungs, default=0)))
         return cls(
             number=trial.number,
@@ -59,6 +63,8 @@ class Trial:
             value=None if state in ("diverged", "failed") else value,
             metrics=metrics,
             epochs=max(map(len, curve.values()), default=max(rungs, default=0)),
+            best_epoch=best,
+            seconds=outcome.get("seconds"),
             curve=curve,
             rungs=rungs,
             feasible=all(excess <= 0 for excess in trial.constraints.values()),

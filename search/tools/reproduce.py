@@ -77,7 +77,7 @@ def reproduce(
     model, (dataset, read_test) = registry.find(table.model), loading.load(table.data)
     run = "-".join([paper, *sorted(only), str(seeds), str(epochs or "full"), dataset.fingerprint[:12]])
     store = Store(str(home() / "reproduce")) / run
-    spec = StudySpec(name=paper, model=table.model, data=table.data)
+    spec = StudySpec(name=paper, model=table.model, data=table.data, scored_at="last")
     training = Training(spec, model, dataset, prepare(gpu), store)
 
     def values(claim: Claim) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from paceline.search.errors import StudyFailed
 from paceline.search.storage.record import Origin
 from paceline.search.storage.trials import Trial
 from paceline.search.studies import Study
+from paceline.search.worker import curves
 from paceline.search.worker.messages import Assignment
 from paceline.search.worker.training import Training
 
@@ -24,7 +25,7 @@ def find_trial(study: Study, number: int) -> Trial:
 
 
 def rerun(study: Study, trial: Trial) -> Iterator[dict[str, float]]:
-    """Yields each epoch's metrics, to the last epoch even if the trial was pruned."""
+    """Yields each epoch's metrics, to its end even if the trial was pruned."""
     spec = study.spec
     problem = check(spec, Path((study.record().origin or Origin()).folder))
     assert trial.seed is not None
@@ -34,7 +35,7 @@ def rerun(study: Study, trial: Trial) -> Iterator[dict[str, float]]:
         with suppress(GpuUnfit):  # which shows before the first epoch
             device = prepare(gpu, spec.resources.threads)
             for report in Training(unhurried, problem.space.model, problem.dataset, device, None).finish(work):
-                yield from report.curve
-                if report.end == "failed":
+                yield from map(curves.plain, report.curve)
+                if report.end in ("failed", "skipped"):
                     raise StudyFailed(report.reason)
             return

@@ -29,6 +29,7 @@ STATUS = {
     "finished": "FINISHED",
     "pruned": "KILLED",
     "diverged": "KILLED",  # Optuna holds it as pruned
+    "skipped": "KILLED",
     "stopped": "KILLED",
     "failed": "FAILED",
 }
@@ -85,6 +86,9 @@ def of_trial(trial: Trial, undrawn: Mapping[str, Any], parent: str, own_seed: bo
         for name, values in trial.curve.items()
         for epoch, value in enumerate(values, 1)
     ]
+    if trial.best_epoch:  # MLflow's tables show a metric's last value
+        scored = {f"best_{name}": value for name, value in trial.metrics.items() if name.startswith("val_")}
+        metrics += [_metric(name, value, ended, trial.best_epoch) for name, value in scored.items()]
     return Record(
         name=f"trial-{trial.number}",
         state=trial.state,

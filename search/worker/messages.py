@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from paceline.models.model import AVERAGED
 from paceline.search.storage.record import MemberResult, finite
 
 
@@ -16,6 +17,8 @@ class Assignment:
     values: dict[str, Any]
     seed: int
     rungs: frozenset[int] = frozenset()  # epochs after which it may be pruned
+    averaged: frozenset[int] = frozenset()  # epochs whose mean weights are scored; in a refit, exported
+    until: int | None = None  # the epoch after which it ends, if not the last of its schedule
     exports: dict[str, str] = field(default_factory=dict)  # files in the store to save it as, each with its head
     apart: bool = False  # it was training as its worker died, and gets a cohort of its own
 
@@ -25,16 +28,17 @@ class Report:
     key: str
     start: int  # epochs before the first of `curve`. It goes back to 0 when training restarts from a checkpoint
     curve: list[dict[str, float]] = field(default_factory=list)
-    end: Literal["complete", "pruned", "diverged", "failed"] | None = None
+    end: Literal["complete", "pruned", "diverged", "skipped", "failed"] | None = None
     reason: str | None = None
     retry: bool = False  # it failed, but perhaps through no fault of its own
+    pace: float | None = None  # seconds that its epochs have taken, on average, beside the worker's other networks
     heads: dict[str, float] = field(default_factory=dict)  # validation error by head, of a confirmation
 
     def result(self) -> MemberResult:
         """For the last report of a network that did not fail."""
         return MemberResult(
             diverged=self.end == "diverged",
-            metrics={name: finite(value) for name, value in self.curve[-1].items()},
+            metrics={name: finite(value) for name, value in self.curve[-1].items() if not name.startswith(AVERAGED)},
             heads={name: finite(error) for name, error in self.heads.items()},
         )
 
@@ -49,6 +53,7 @@ class Request:
     engines: frozenset[str] = frozenset()
     notes: frozenset[str] = frozenset()
     pace: float | None = None  # on a CPU, about how many seconds a network's epoch takes
+    slots: int = 1  # how many of its assignments train at once
     fatal: str | None = None
 
 

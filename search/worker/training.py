@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Literal
@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from paceline.models import checksums
 from paceline.models.activity import doing
 from paceline.models.data.dataset import Dataset
-from paceline.models.errors import InputError
+from paceline.models.errors import InputError, Unbuildable
 from paceline.models.model import Model
 from paceline.models.training import heads, timing
 from paceline.models.training.cohort import Cohort, Member, Metrics, diverged
@@ -23,6 +23,7 @@ from paceline.models.training.selection import GpuUnfit
 from paceline.models.training.subsets import DeviceData, Rows
 from paceline.search.spec.study_spec import StudySpec
 from paceline.search.storage.file_store import Store
+from paceline.search.worker import curves
 from paceline.search.worker.checkpoints import Checkpoint
 from paceline.search.worker.messages import Assignment, Reply, Report, Request
 
@@ -38,6 +39,11 @@ class _Run:
     curve: list[Metrics] = field(default_factory=list)
     saved_at: float = field(default_factory=time.monotonic)
     started: float = field(default_factory=time.monotonic)
+    first_epoch: int = 0  # the epochs that it had at that time
+
+    @property
+    def epochs(self) -> int:
+        return self.assignment.until or self.members[0].params.epochs
 
 
 class Training:
@@ -82,7 +88,9 @@ class Training:
         self.urgent = False
         holding = list({*self._queue, *self._active, *reports})
         engines, notes = frozenset(self._pool.engines), self.notes
-        return Request(worker, holding, fits + fits // 4, list(reports.values()), epochs, engines, notes, self._pace)
+        return Request(
+            worker, holding, fits + fits // 4, list(reports.values()), epochs, engines, notes, self._pace, fits
+        )
 
     def apply(self, reply: Reply) -> None:
         for key in (*reply.stop, *reply.forget):
@@ -101,7 +109,10 @@ class Training:
                 self._latest, self._latest_key = run.members, assignment.key
             except (ValidationError, InputError) as error:
                 retry = "ModuleNotFoundError" in str(error)  # this node lacks a package that the driver's has
-                self._reports[assignment.key] = Report(assignment.key, 0, end="failed", reason=str(error), retry=retry)
+                impossible = isinstance(error, ValidationError | Unbuildable) and assignment.kind == "trial"
+                end: Any = "skipped" if impossible and not retry else "failed"
+                self._reports[assignment.key] = Report(assignment.key, 0, end=end, reason=str(error), retry=retry)
+                self.urgent = True
         self.urgent |= first  # only now is the cohort's size known
 
     def finish(self, assignments: list[Assignment]) -> Iterator[Report]:
@@ -123,7 +134,12 @@ class Training:
     def train_epoch(self) -> None:
         self._fill()
         complete, limit = [], self._spec.budget.trial_time
-        for key, outcome in self._pool.train_epoch().items():
+        averaged = {
+            key
+            for key, run in self._active.items()
+            if len(run.curve) + 1 in run.assignment.averaged or curves.needs_check(self._spec, run.curve, run.epochs)
+        }
+        for key, outcome in self._pool.train_epoch(averaged).items():
             if isinstance(outcome, Evicted | Failure):
                 self._drop(key, outcome)
                 continue
@@ -134,11 +150,12 @@ class Training:
                 {name: float(f"{value:.7g}") for name, value in outcome.items()} | {"parameters": run.size}
             )
             report.curve.append(run.curve[-1])
+            report.pace = (time.monotonic() - run.started) / (len(run.curve) - run.first_epoch)
             self._epochs += 1
             self.urgent |= len(run.curve) in run.assignment.rungs
             if diverged(outcome):
                 self._end(key, "diverged")
-            elif len(run.curve) == run.members[0].params.epochs:
+            elif len(run.curve) == run.epochs or curves.overfitted(self._spec, run.curve):
                 complete.append(key)
             elif limit and run.assignment.kind == "trial" and time.monotonic() - run.started > limit:
                 report.reason = f"it ran past budget.trial_time, {limit:g} seconds"
@@ -168,9 +185,12 @@ class Training:
         rows = [Rows(refit=True)] if assignment.kind == "refit" else [Rows(folds, fold) for fold in range(folds)]
         members = [Member(params, assignment.seed, part) for part in rows]
         try:
-            self._pool.room(members)  # a user's code runs here for the first time with these values
-            return _Run(assignment, members, self._model.size(params, self._schema))
-        except GpuUnfit, OSError, torch.AcceleratorError:
+            size = self._model.size(
+                params, self._schema
+            )  # a user's code runs here for the first time with these values
+            self._pool.room(members)
+            return _Run(assignment, members, size)
+        except Unbuildable, GpuUnfit, OSError, torch.AcceleratorError:
             raise
         except Exception as error:
             raise InputError(f"{type(error).__name__}: {error}") from error
@@ -190,22 +210,24 @@ class Training:
             self._pool.add(key, run.members, states, len(run.curve))
             self._active[key] = self._queue.pop(key)
             run.saved_at = run.started = time.monotonic()
+            run.first_epoch = len(run.curve)
             self._reports[key] = Report(key, 0, list(run.curve))
 
     def _conclude(self, keys: list[str]) -> None:
         """Fits the heads of confirmed and refitted members, together for all that share a cohort."""
-        batches: dict[tuple[Cohort, tuple[str, ...], tuple[str, ...]], dict[str, list[int]]] = defaultdict(dict)
+        batches: dict[tuple[Cohort, tuple[str, ...], tuple[str, ...], bool], dict[str, list[int]]] = defaultdict(dict)
         for key in keys:
             run, (cohort, slots) = self._active[key], self._pool.place(key)
             names, exported = self._model.heads(run.members[0].params), tuple(run.assignment.exports.values())
             choosing = run.assignment.kind == "confirm" and len(names) > 1 and self._schema.task == "classification"
             if choosing or exported:
-                batches[cohort, names if choosing else (), exported][key] = slots
-        for (cohort, scored, exported), places in batches.items():
+                mean = run.assignment.kind == "refit" and bool(run.assignment.averaged)
+                batches[cohort, names if choosing else (), exported, mean][key] = slots
+        for (cohort, scored, exported, mean), places in batches.items():
             if not places.keys() <= self._active.keys():  # an earlier batch has taken their cohort with it
                 continue
             try:
-                with doing("fitting heads", places):
+                with doing("fitting heads", places), cohort.mean_weights() if mean else nullcontext():
                     self._fit_heads(cohort, scored, exported, places)
             except Exception as error:
                 for key, outcome in self._pool.abandon(next(iter(places)), error).items():

@@ -7,16 +7,19 @@ import numpy as np
 import torch
 from optuna.storages import InMemoryStorage
 
+from paceline.models import registry
 from paceline.models.data.dataset import Dataset, Schema
+from paceline.models.model import AVERAGED
 from paceline.search.driver.progress import Progress
+from paceline.search.spec.parsing import read_spec
 from paceline.search.spec.space import Space
 from paceline.search.stages.coordinator import Coordinator
 from paceline.search.storage.backends import Database
 from paceline.search.storage.status import Status
 from paceline.search.studies import Studies
 from paceline.search.worker.training import Training
-from tests.benchmarks.curves import MODEL, with_defaults
 
+MODEL = registry.find("sresnet")
 _NO_DATA = Dataset(Schema((1, 16, 16), tuple(range(10))), np.zeros((2, 1, 16, 16), np.uint8), np.zeros(2, int), 1)
 
 
@@ -38,9 +41,14 @@ class _ReplayedPool:
     def place(self, key):
         return None, []
 
-    def train_epoch(self):
-        losses = {key: next(curve) for key, curve in self._jobs.items()}
-        return {key: {"train_loss": loss / 2, "val_loss": loss, "val_error": loss / 3} for key, loss in losses.items()}
+    def train_epoch(self, averaged):
+        rows = {key: next(curve) for key, curve in self._jobs.items()}
+        return {
+            key: {name: value for name, value in row.items() if key in averaged or not name.startswith(AVERAGED)}
+            if isinstance(row, dict)
+            else {"train_loss": row / 2, "val_loss": row, "val_error": row / 3}
+            for key, row in rows.items()
+        }
 
 
 def lottery(values, seed):
@@ -48,15 +56,15 @@ def lottery(values, seed):
     return (np.random.default_rng(seed).uniform(0.1, 1) + 1 / np.arange(1, values["epochs"] + 1)).tolist()
 
 
-def simulated_training(spec, slots, curves):
-    """A `Training` whose trials yield `curves(values, seed)`."""
-    training = Training(spec, MODEL, _NO_DATA, torch.device("cpu"), None)
+def simulated_training(spec, slots, curves, model=MODEL):
+    """A `Training` whose trials yield `curves(values, seed)`: each epoch's metrics, or only its validation loss."""
+    training = Training(spec, model, _NO_DATA, torch.device("cpu"), None)
     training._pool = _ReplayedPool(slots, curves)
     return training
 
 
 def usps_spec(*overrides):
-    return with_defaults("usps", "baseline={}", *overrides)
+    return read_spec("usps", ["confirm=none", "baseline={}", *overrides])[0]
 
 
 def study_in_memory(spec):

@@ -13,9 +13,9 @@ from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend
 
 from paceline.search.driver.lease import Lease, LeaseLost, await_vacancy
-from paceline.search.errors import redact
+from paceline.search.errors import Conflict, redact
 from paceline.search.storage.status import LEASE, DriverProcess, Status
-from paceline.search.studies import Conflict, Studies, UnknownStudy
+from paceline.search.studies import Studies, UnknownStudy
 from tests.search.simulation import Simulation, spec_of
 
 

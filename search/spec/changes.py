@@ -1,0 +1,55 @@
+"""How a stored study's spec may change: it keeps the rules that it began with, and can only be extended."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from paceline.search.errors import Conflict
+from paceline.search.spec.study_spec import Range, StudySpec
+
+
+def from_storage(content: Mapping[str, Any]) -> StudySpec:
+    """A spec is stored with every key, so one that lacks these two has format 1, and that format's rules."""
+    confirm = content.get("confirm")
+    rules = {"confirm": {"racing": False} | confirm} if isinstance(confirm, dict) else {}
+    return StudySpec.model_validate({"scored_at": "last", **content, **rules})
+
+
+def continued(stored: StudySpec, new: StudySpec) -> StudySpec:
+    """`new`, with the stored rules wherever it leaves them to the defaults, which may have changed since."""
+    rules = {name: getattr(stored, name) for name in ("pruner", "scored_at") if name not in new.model_fields_set}
+    if stored.confirm and new.confirm and "racing" not in new.confirm.model_fields_set:
+        rules["confirm"] = new.confirm.model_copy(update={"racing": stored.confirm.racing})
+    return new.model_copy(update=rules)
+
+
+def extends(stored: StudySpec, new: StudySpec) -> bool:
+    """True if `new` only raises the budget or widens ranges, False if it is the same, and otherwise a `Conflict`."""
+
+    def reach(spec: StudySpec, limit: str) -> float:
+        value = getattr(spec.budget, limit)
+        return math.inf if value is None else value * (-spec.sign(spec.objective[0]) if limit == "target" else 1)
+
+    new = continued(stored, new)
+    allowed = {f"budget.{limit}" for limit in type(new.budget).model_fields if reach(new, limit) > reach(stored, limit)}
+    for name, domain in new.params.items():
+        before = stored.params.get(name)
+        if isinstance(domain, Range) and isinstance(before, Range) and domain != before and domain.covers(before):
+            allowed |= {f"params.{name}.low", f"params.{name}.high"}
+    changes = [
+        f"  {field}: {old!r} -> {value!r}"
+        for field, old, value in _differences(stored.model_dump(mode="json"), new.model_dump(mode="json"))
+        if field not in allowed
+    ]
+    if changes:
+        advice = "Only its budget can be raised and its ranges widened; else use a new name"
+        raise Conflict("\n".join([f"study {new.name} exists with another spec. {advice}", *changes]))
+    return bool(allowed)
+
+
+def _differences(old: Any, new: Any, field: str = "") -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from _differences(old.get(key), new.get(key), f"{field}.{key}".lstrip("."))
+    elif old != new:
+        yield field, old, new
