@@ -19,7 +19,7 @@ from paceline.search.spec import domains
 from paceline.search.spec.space import Space
 
 FIRST_TRIALS = 6  # are spread over the space, before there is anything to learn from
-CANDIDATES = 96  # drawn near the best trials, and half as many anywhere
+CANDIDATES = 64  # drawn near the best trials, and half as many anywhere
 REACH, JUMPS = 0.15, 0.2  # the sd of a step from a good trial, and the share of values that are drawn anew instead
 HOPE = 1.0  # a candidate is taken to be this many sd better than expected
 TOP = 0.1  # the share of trials that pruning should keep
@@ -38,6 +38,7 @@ class Guide:
         self.choices = np.array([isinstance(d, CategoricalDistribution) for d in space.distributions.values()], bool)
         self.threads = ThreadpoolController()
         self._sign = space.spec.sign(space.spec.objective[0])
+        self._places: dict[int, list[float]] = {}  # of the trials in the last forecast, by number
         self._beliefs: Beliefs | None = None
         self._fitted_at = 0  # the newest trial then
 
@@ -55,7 +56,8 @@ class Guide:
         rows = np.array([(row, *score) for row, (_, scores) in enumerate(scored) for score in scores])
         _, group, sizes = np.unique(rows[:, 2:], axis=0, return_inverse=True, return_counts=True)
         ranks = ((sizes.cumsum() - (sizes - 1) / 2) / (len(rows) + 1))[group.ravel()]  # equal scores share one
-        points = np.array([self.place(trial.params) for trial, _ in scored])
+        self._places = {t.number: self._places.get(t.number) or self.place(t.params) for t, _ in scored}
+        points = np.array([*self._places.values()])
         evidence = Evidence(points, self.choices, rows[:, 0].astype(int), rows[:, 1], ranks)
         newest = max(trial.number for trial, _ in scored)
         if self._beliefs and newest < min(REFIT * self._fitted_at, self._fitted_at + 200):

@@ -54,9 +54,9 @@ class Search:
         self._starters = [(origin, values) for origin, values in starters if values is not None][begun:]
         if any(trial.origin == "sampler" and trial.seed is not None for trial in trials):
             self._starters = []
-        self._most = (spec.budget.trials or MAX_TRIALS) if study.record().format == 1 else space.most_trials
+        self._most = space.most_trials if spec.sampler == "grid" else spec.budget.trials or MAX_TRIALS
         staggered = self.ledger.guided and self._averaging and self._rungs(space.epochs)
-        self._wave = max(math.ceil(WAVE * self._most), LEAST_WAVE) if staggered else math.inf
+        self._wave = max(math.ceil(WAVE * space.most_trials), LEAST_WAVE) if staggered else math.inf
 
         retried = {trial.retry_of for trial in trials} - {None}
         self._retries = [trial for trial in trials if trial.retry and trial.number not in retried]
@@ -142,7 +142,8 @@ class Search:
     def epochs_left(self, rate: float) -> float:
         """An estimate, from the epochs that trials have taken so far."""
         usual = (self._ended_epochs + self._space.epochs) / (self.ended + 1)
-        unstarted = (self._unstarted() + len(self.ledger.waiting) + len(self._retries)) * usual
+        new = min(self._unstarted(), max(self._space.size - self.ledger.started, 1))
+        unstarted = (new + len(self.ledger.waiting) + len(self._retries)) * usual
         if self._spec.budget.time is not None:
             unstarted = min(unstarted, max(self._clock.left_to_search(), 0) * rate)
         trained = [len(running.curve) for running in self.ledger.running.values()]

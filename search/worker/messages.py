@@ -31,7 +31,7 @@ class Report:
     end: Literal["complete", "pruned", "diverged", "skipped", "failed"] | None = None
     reason: str | None = None
     retry: bool = False  # it failed, but perhaps through no fault of its own
-    pace: float | None = None  # seconds that its epochs have taken, on average, beside the worker's other networks
+    pace: float | None = field(default=None, compare=False)  # mean seconds an epoch, beside the worker's other networks
     heads: dict[str, float] = field(default_factory=dict)  # validation error by head, of a confirmation
 
     def result(self) -> MemberResult:

@@ -76,7 +76,8 @@ def test_pages_of_sorted_trials_join_up(client):
 @given(st.lists(st.none() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=2)), st.sampled_from("- "))
 def test_sorting_keeps_every_trial_and_puts_those_without_a_value_last(values, sign):
     trials = [
-        Trial(0, "complete", {"x": x}, 0, 0, {}, 0, {}, {}, True, "sampler", None, False, None, 0, 0) for x in values
+        Trial(0, "complete", {"x": x}, 0, 0, {}, 0, None, None, {}, {}, True, "sampler", None, False, None, 0, 0)
+        for x in values
     ]
     numbers = sorted((x for x in values if isinstance(x, int | float)), reverse=sign == "-")
     words = sorted((x for x in values if isinstance(x, str)), reverse=sign == "-")

@@ -3,11 +3,13 @@
 import math
 
 from paceline.models import checksums, registry
+from paceline.models.errors import Unbuildable
 from paceline.search.results.summary import summarise
 from paceline.search.spec.space import Space
 from paceline.search.spec.study_spec import parse_spec
 from paceline.search.stages.coordinator import Coordinator
 from paceline.search.studies import Studies
+from paceline.search.worker.curves import plain
 from paceline.search.worker.messages import Report, Request
 
 EPOCHS = 9
@@ -15,7 +17,7 @@ EPOCHS = 9
 
 def spec_of(params=None, **changes):
     searched = {"eta": {"low": 1e-3, "high": 1, "log": True}, "p_s": {"low": 0, "high": 1}}
-    base = {"name": "sim", "data": "digits", "budget": {"trials": 20}, "confirm": "none", "grace": 1}
+    base = {"name": "sim", "data": "digits", "budget": {"trials": 20}, "confirm": "none", "pruner": "asha", "grace": 1}
     return parse_spec(base | {"params": {"epochs": EPOCHS} | (params or searched)} | changes)
 
 
@@ -34,7 +36,7 @@ class Simulation:
         self.held, self.given = {}, []
 
     def step(self):
-        """One epoch of everything held, and one exchange."""
+        """One epoch of everything held, which takes a second, and one exchange."""
         reports = []
         for key, (assignment, epoch) in self.held.items():
             self.held[key] = assignment, epoch + 1
@@ -43,15 +45,21 @@ class Simulation:
             except RuntimeError as error:
                 reports.append(Report(key, epoch, end="failed", reason=str(error)))
                 continue
-            last = "complete" if epoch + 1 == assignment.values["epochs"] else None
+            except Unbuildable as error:
+                reports.append(Report(key, epoch, end="skipped", reason=str(error)))
+                continue
+            last = "complete" if epoch + 1 == (assignment.until or assignment.values["epochs"]) else None
             if last and assignment.kind == "refit":
                 (self.study.store / "refits").put(key, checksums.dumps({}))
             heads = metrics.pop("heads", {})
-            reports.append(
-                Report(key, epoch, [metrics], "diverged" if math.isnan(metrics["val_loss"]) else last, heads=heads)
-            )
+            metrics = metrics if epoch + 1 in assignment.averaged else plain(metrics)
+            end = "diverged" if math.isnan(metrics["val_loss"]) else last
+            reports.append(Report(key, epoch, [metrics], end, pace=1.0, heads=heads))
+        self.coordinator.clock.elapsed += bool(reports)
         try:
-            reply = self.coordinator.exchange(Request("w", list(self.held), self.slots, reports, len(reports)))
+            reply = self.coordinator.exchange(
+                Request("w", list(self.held), self.slots, reports, len(reports), slots=self.slots)
+            )
         finally:
             self.coordinator.save()
         for key in reply.stop:
@@ -59,11 +67,12 @@ class Simulation:
         self.held |= {assignment.key: (assignment, 0) for assignment in reply.assignments}
         self.given += reply.assignments
 
-    def run(self, steps=100_000):
-        for _ in range(steps):
+    def run(self, steps=None):
+        for _ in range(steps or 2000):
             if self.coordinator.done:
                 break
             self.step()
+        assert steps or self.coordinator.done
         return self
 
     @property

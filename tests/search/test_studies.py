@@ -14,6 +14,7 @@ from optuna.storages.journal import JournalFileBackend
 
 from paceline.search.driver.lease import Lease, LeaseLost, await_vacancy
 from paceline.search.errors import Conflict, redact
+from paceline.search.storage.record import FORMAT
 from paceline.search.storage.status import LEASE, DriverProcess, Status
 from paceline.search.studies import Studies, UnknownStudy
 from tests.search.simulation import Simulation, spec_of
@@ -51,7 +52,7 @@ def test_deleting_a_study_removes_its_files_and_frees_its_name():
 
 
 def test_study_from_a_later_format_is_refused_not_misread():
-    Studies().admit(spec_of()).set("format", 2)
+    Studies().admit(spec_of()).set("format", FORMAT + 1)
     with pytest.raises(Conflict, match="upgrade paceline"):
         Studies().get("sim").trials()
 

@@ -10,8 +10,11 @@ from paceline.models.data.loading import load as load_data
 from paceline.search import load
 from paceline.search.checks.problem import Problem
 from paceline.search.driver.running import check_origin
+from paceline.search.errors import Conflict
+from paceline.search.spec.study_spec import parse_spec
 from paceline.search.stages.coordinator import Coordinator
-from paceline.search.studies import FORMAT, Studies
+from paceline.search.storage.record import FORMAT
+from paceline.search.studies import Studies
 from paceline.search.worker.training import Training
 
 
@@ -39,3 +42,13 @@ def test_stopped_study_goes_on_from_its_checkpoint(expected):
     [report] = training.request("worker").reports
     assert len(report.curve) == expected["checkpoint_epochs"] + 1
     assert report.curve[-1]["val_loss"] == pytest.approx(expected["next_val_loss"], rel=0.02)
+
+
+@pytest.mark.parametrize("expected", [1], indirect=True)
+def test_study_of_format_1_is_extended_under_its_own_rules_whatever_the_defaults_are_now(expected):
+    content = dict(Studies().get("finished").record().spec, budget={"trials": 6})
+    pruner = content.pop("pruner")
+    spec = Studies().admit(parse_spec(content)).spec
+    assert (spec.pruner, spec.scored_at, spec.confirm.racing, spec.budget.trials) == (pruner, "last", False, 6)
+    with pytest.raises(Conflict, match="scored_at"):
+        Studies().admit(parse_spec(content | {"scored_at": "best"}))

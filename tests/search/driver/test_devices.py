@@ -124,11 +124,17 @@ def test_dry_run_refuses_what_a_run_would():
         ({}, 5 * 20, (3 + 2) * 23),
         ({"folds": 2}, 5 * 40, (6 + 2) * 23),
         ({"confirm": "none"}, 5 * 20, 0),
-        ({"budget": {"time": 50}}, 50 + 10, (3 + 2) * 23),
+        ({"budget": {"time": 50}, "confirm": {"top": 2, "seeds": 3, "racing": False}}, 50 + 10, (3 + 2) * 23),
+        ({"budget": {"time": 200}}, 120, 80),
         ({"pruner": "asha", "grace": 4}, 5 * 2 * (0.55 * 4 + 0.45 * 10), (3 + 2) * 23),
     ],
 )
 def test_estimate_counts_the_epochs_of_the_busiest_worker(changes, search, confirmation):
-    settings = {"params": {"epochs": 10}, "pruner": "none", "budget": {"trials": 9}, "confirm": {"top": 2, "seeds": 3}}
+    settings = {
+        "params": {"epochs": 10, "p_s": {"low": 0, "high": 1}},
+        "pruner": "none",
+        "budget": {"trials": 9},
+        "confirm": {"top": 2, "seeds": 3},
+    }
     estimated = estimate(Space(spec_of(**settings | changes), SResNetModel()), Pace(epoch=2, heads=3), workers=2)
     assert (estimated.search, estimated.confirmation) == pytest.approx((search, confirmation))

@@ -89,14 +89,6 @@ def test_network_past_the_size_limit_is_refused_without_being_built():
         preflight.check(space_of("params: {width: [8, 1024], depth: 1000}"), Schema((1, 8, 8), (0, 1)))
 
 
-def test_grace_alone_turns_pruning_on():
-    assert [space_of(text).spec.pruner for text in ("{}", "grace: 2", "{grace: 2, pruner: median}")] == [
-        "none",
-        "asha",
-        "median",
-    ]
-
-
 def test_overrides_reach_into_sections_and_replace_ranges():
     spec, _ = read_spec("digits", ["params.eta=1e-2", "budget.time=10m", "confirm=none", "name=007"])
     assert (spec.params["eta"], spec.budget.time, spec.budget.trials) == (0.01, 600, 32)

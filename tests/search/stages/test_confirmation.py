@@ -1,20 +1,21 @@
 import math
+from collections import Counter
 
 import pytest
 
 from paceline.models.sresnet import SResNetModel, SResNetParams
 from paceline.search.errors import StudyFailed
-from tests.search.simulation import Simulation, spec_of
+from tests.search.simulation import EPOCHS, Simulation, spec_of
 
 HEADS = SResNetModel().heads(SResNetParams())
 
 
-def study(trials=3, top=3):
+def study(trials=3, top=3, racing=False):
     return spec_of(
         {"p_s": [0.1, 0.2, 0.3, 0.4]},
         enqueue=[{"p_s": p_s} for p_s in (0.1, 0.2, 0.3, 0.4)],
         budget={"trials": trials},
-        confirm={"top": top, "seeds": 4},
+        confirm={"top": top, "seeds": 4, "racing": racing},
     )
 
 
@@ -43,7 +44,7 @@ def test_winner_is_chosen_by_its_mean_over_fresh_seeds_and_then_refitted():
     }
 
 
-@pytest.mark.parametrize(("gap", "within_noise"), [(0.02, True), (0.025, False)])
+@pytest.mark.parametrize(("gap", "within_noise"), [(0.02, True), (0.021, False)])
 def test_runner_up_is_within_noise_when_a_t_test_cannot_tell_it_from_the_winner(gap, within_noise):
     runner_up = Simulation(study(), lucky_first(gap)).run().coordinator.choice[1].runner_up
     assert (runner_up.number, runner_up.within_noise) == (2, within_noise)
@@ -76,3 +77,44 @@ def test_refit_whose_weights_are_damaged_trains_again_and_no_other():
     name = refits.names()[1]
     refits.put(name, refits.get(name)[:-20] + bytes(20))
     assert [assignment.key for assignment in Simulation(spec).run().given] == [name]
+
+
+def seeds_given(simulation):
+    return Counter(int(a.key.split("-")[1]) for a in simulation.given if a.kind == "confirm")
+
+
+@pytest.mark.parametrize(("gap", "seeds"), [(0.5, {0: 2, 1: 2, 2: 2}), (0.001, {0: 2, 1: 4, 2: 4})])
+def test_race_adds_seeds_only_to_leaders_that_cannot_be_told_apart(gap, seeds):
+    simulation = Simulation(study(racing=True), lucky_first(gap)).run()
+    assert (seeds_given(simulation), simulation.coordinator.choice[0].number) == (seeds, 1)
+    assert not Simulation(study(racing=True), lucky_first(gap)).run().given
+
+
+@pytest.mark.parametrize(("mean_loss", "stop"), [(0.5, (4, True)), (5.0, (4, False))])
+def test_refit_stops_where_the_fresh_seeds_did_best_and_takes_mean_weights_if_those_are_better(mean_loss, stop):
+    def curve(assignment, epoch):
+        best = 2 if assignment.kind == "trial" else 4
+        return {"val_loss": 1.0 + abs(epoch - best), "averaged/val_loss": mean_loss + abs(epoch - best)}
+
+    simulation = Simulation(study(racing=True), curve).run()
+    selection = simulation.coordinator.choice[1]
+    assert (selection.epoch, selection.averaged, selection.confirmed.mean) == (*stop, min(mean_loss, 1))
+    refits = {(a.until, a.values["epochs"], bool(a.averaged)) for a in simulation.given if a.kind == "refit"}
+    assert refits == {(4, EPOCHS, stop[1])}
+
+
+def test_settings_that_were_enqueued_twice_lead_once():
+    spec = spec_of({"p_s": [0.3, 0.4]}, enqueue=[{"p_s": 0.3}] * 2 + [{"p_s": 0.4}], confirm={"top": 2, "seeds": 1})
+    assert seeds_given(Simulation(spec).run()).keys() == {0, 2}
+
+
+@pytest.mark.parametrize("slots", [1, 2, 16])
+@pytest.mark.parametrize("seconds", [40, 100, 400])
+def test_time_budget_covers_the_confirmation_and_the_refit(seconds, slots):
+    spec = spec_of(budget={"time": seconds}, confirm={}, pruner="none", sampler="random")
+    simulation = Simulation(spec, slots=slots).run()
+    assert 0.6 * seconds < simulation.coordinator.clock.elapsed <= seconds
+    assert {assignment.kind for assignment in simulation.given} == {"trial", "confirm", "refit"}
+    again = Simulation(spec, slots=slots)
+    again.coordinator.clock.elapsed = simulation.coordinator.clock.elapsed
+    assert not again.run().given

@@ -20,8 +20,7 @@ def test_every_sampler_spends_exactly_its_budget_across_a_restart_without_repeat
     Simulation(spec).run(steps=4)
     trials = Simulation(spec).run().trials
     assert [trial.number for trial in trials if trial.finished] == list(range(16))
-    first = [tuple(trial.params.values()) for trial in trials[:10]]
-    assert len(set(first)) >= (5 if sampler == "nsga2" else 10)  # a child may be its parent's copy
+    assert len({tuple(trial.params.values()) for trial in trials}) == 16
 
 
 @pytest.mark.parametrize("pruner", ["asha", "hyperband", "median"])
@@ -32,12 +31,15 @@ def test_every_pruner_saves_epochs_and_keeps_the_best(pruner):
     assert sum(trial.epochs for trial in trials) < 0.8 * 40 * EPOCHS
 
 
-def test_without_a_pruner_every_trial_completes_with_its_last_epochs_score():
-    simulation = Simulation(
-        spec_of(pruner="none"), lambda assignment, epoch: bowl(assignment, EPOCHS + 1 - epoch)
-    ).run()
+@pytest.mark.parametrize(("scored_at", "epoch"), [("best", 3), ("last", EPOCHS)])
+def test_trial_is_scored_at_its_best_epoch_unless_the_last_is_asked_for(scored_at, epoch):
+    def curve(assignment, epoch):
+        return bowl(assignment, EPOCHS - abs(epoch - 3))
+
+    simulation = Simulation(spec_of(pruner="none", scored_at=scored_at), curve).run()
     assert {trial.state for trial in simulation.trials} == {"complete"}
-    assert all(trial.value == trial.curve["val_loss"][-1] > trial.curve["val_loss"][0] for trial in simulation.trials)
+    for trial in simulation.trials:
+        assert (trial.value, trial.metrics["val_error"]) == (trial.curve["val_loss"][epoch - 1], trial.value / 100)
     assert simulation.study.optuna().best_value == simulation.summary["best"]["value"]
 
 
@@ -134,7 +136,7 @@ def test_target_ends_the_search():
 
 def test_spent_time_starts_no_trial_but_lets_those_in_flight_end():
     simulation = Simulation(spec_of(budget={"time": 60})).run(steps=1)
-    simulation.coordinator.search.seconds = 60
+    simulation.coordinator.clock.searched = 60
     assert [trial.finished for trial in simulation.run().trials] == [True] * 4
 
 

@@ -67,11 +67,11 @@ def test_interrupted_run_goes_on_to_the_same_table(small, monkeypatch, home):
     monkeypatch.setattr(SResNetModel, "slots", lambda *_: 1)  # the seeds take several cohorts
     expected, train_epoch, calls = reproduce("usps", 2, 2), Cohort.train_epoch, []
 
-    def counted(cohort):
+    def counted(cohort, averaged):
         calls.append(cohort)
         if len(calls) == 10:
             raise KeyboardInterrupt
-        return train_epoch(cohort)
+        return train_epoch(cohort, averaged)
 
     monkeypatch.setattr(Cohort, "train_epoch", counted)
     with pytest.raises(KeyboardInterrupt):
