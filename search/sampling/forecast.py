@@ -12,13 +12,13 @@ import numpy as np
 from scipy.linalg import cholesky, solve_triangular
 from scipy.special import ndtri
 
-LENGTH = 0.35  # the share of a parameter's range over which its effect changes
+LENGTH = 0.45  # the share of a parameter's range over which its effect changes
 APART = 2.0  # the squared distance between two choices, in units of LENGTH
 # Variances: of the parameters' own effects, of their interplay, of one trial's luck, of one score's, and of the
 # mean score at one stage of training.
-SEPARATE, JOINT, LUCK, NOISE, STAGE = 1.0, 0.4, 0.25, 0.03, 0.5
-TRUSTS = (0.8, 0.5, 0.95)  # correlations of the settings' effect with that after twice as much training
-LASTING_LUCK = 0.6  # the same for a trial's luck
+SEPARATE, JOINT, LUCK, NOISE, STAGE = 1.0, 0.8, 0.3, 0.01, 0.5
+TRUSTS = (0.9, 0.6, 0.98)  # correlations of the settings' effect with that after twice as much training
+LASTING_LUCK = 0.85  # the same for a trial's luck
 EVENNESS = 0.3  # how strongly the parameters are presumed to matter alike
 
 
@@ -29,7 +29,7 @@ class Evidence:
     # One entry for each score:
     trial: np.ndarray  # its row of `points`
     done: np.ndarray  # the share of its training that was done
-    rank: np.ndarray  # among all the scores, from 0 for the best to 1
+    rank: np.ndarray  # among the trials at that stage, from 0 for the best to 1
 
 
 @dataclass(frozen=True)

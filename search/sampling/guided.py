@@ -10,7 +10,6 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.pruners import BasePruner
 from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial, TrialState
-from scipy.special import ndtr
 from threadpoolctl import ThreadpoolController
 
 from paceline.search.sampling.forecast import Beliefs, Evidence, Forecast
@@ -18,13 +17,14 @@ from paceline.search.sampling.untried import Point, Untried
 from paceline.search.spec import domains
 from paceline.search.spec.space import Space
 
-FIRST_TRIALS = 6  # are spread over the space, before there is anything to learn from
+FIRST_TRIALS = 10  # are spread over the space, before there is anything to learn from
 CANDIDATES = 64  # drawn near the best trials, and half as many anywhere
 REACH, JUMPS = 0.15, 0.2  # the sd of a step from a good trial, and the share of values that are drawn anew instead
-HOPE = 1.0  # a candidate is taken to be this many sd better than expected
-TOP = 0.1  # the share of trials that pruning should keep
-# A trial goes on if it has this chance of ending among those, times the share of its training done to this power.
-CHANCE, GENTLENESS = 0.17, 0.8
+HOPE = 0.7  # a candidate is taken to be this many sd better than expected
+GOOD = 0.1  # the share of trials near which candidates are drawn
+# At a rung, a trial goes on if its forecast is among this share of all: KEPT * (share of training done) ** -STEEPNESS.
+KEPT, STEEPNESS = 0.135, 0.72
+DOUBT = 0.5  # there, a trial is taken to be this many sd better than expected
 REFIT = 1.25  # the beliefs are fitted again when the evidence has grown by this factor
 SCORES = 4  # of one trial, at most. A user's pruner has every epoch's
 ABSENT = -1.0  # the place of a parameter that does not apply
@@ -54,8 +54,7 @@ class Guide:
         if len(scored) < 2 or not len(self.choices):
             return None
         rows = np.array([(row, *score) for row, (_, scores) in enumerate(scored) for score in scores])
-        _, group, sizes = np.unique(rows[:, 2:], axis=0, return_inverse=True, return_counts=True)
-        ranks = ((sizes.cumsum() - (sizes - 1) / 2) / (len(rows) + 1))[group.ravel()]  # equal scores share one
+        ranks = _ranks(rows, np.array([trial.state.is_finished() for trial, _ in scored]))
         self._places = {t.number: self._places.get(t.number) or self.place(t.params) for t, _ in scored}
         points = np.array([*self._places.values()])
         evidence = Evidence(points, self.choices, rows[:, 0].astype(int), rows[:, 1], ranks)
@@ -76,8 +75,28 @@ class Guide:
             values[1.0] = trial.values[0]
         elif trial.state == TrialState.PRUNED and not values:  # it diverged, was too large, or could not be built
             values[1.0] = math.nan
-        spaced = [*{math.ceil(2 * math.log2(done)) + (done == 1): done for done in values}.values()][-SCORES:]
+        spaced = [*{_stage(done): done for done in values}.values()][-SCORES:]
         return [(done, excess, self._sign * v if math.isfinite(v := values[done]) else math.inf) for done in spaced]
+
+
+def _stage(done: float) -> int:
+    """Equal for scores that can be compared. Only final scores have stage 1."""
+    return 1 if done == 1 else round(2 * math.log2(done))
+
+
+def _ranks(rows: np.ndarray, ended: np.ndarray) -> np.ndarray:
+    """Of each score at its stage. `rows` holds a trial's index and one of its `_scores`.
+
+    Trials that were pruned before a stage count as worse than those that reached it, unless those came to grief.
+    """
+    ranks, stages = np.zeros(len(rows)), np.array([*map(_stage, rows[:, 1].tolist())])
+    for stage in np.unique(stages):
+        own = rows[stages == stage]
+        pruned = ended.sum() - ended[own[:, 0].astype(int)].sum()
+        _, group, sizes = np.unique(own[:, 2:], axis=0, return_inverse=True, return_counts=True)
+        places = (sizes.cumsum() - (sizes - 1) / 2)[group.ravel()]  # equal scores share one
+        ranks[stages == stage] = (places + pruned * ((own[:, 2] > 0) | np.isinf(own[:, 3]))) / (len(own) + pruned + 1)
+    return ranks
 
 
 class GuidedSampler(BaseSampler):
@@ -125,7 +144,7 @@ class GuidedSampler(BaseSampler):
 
     def _candidates(self, forecast: Forecast) -> np.ndarray:
         random, tried, shape = self._random, forecast.evidence.points, (CANDIDATES, len(self._guide.choices))
-        good = tried[forecast.of_trials()[0].argsort()[: max(3, round(TOP * len(tried)))]]
+        good = tried[forecast.of_trials()[0].argsort()[: max(3, round(GOOD * len(tried)))]]
         starts = good[random.integers(len(good), size=CANDIDATES)]
         near = starts + random.normal(0, REACH, shape) * ~self._guide.choices
         anew = (random.random(shape) < JUMPS) | (starts == ABSENT)
@@ -139,7 +158,7 @@ class GuidedSampler(BaseSampler):
 
 
 class ForecastPruner(BasePruner):
-    """Prunes a trial that is unlikely to end among the best. The less that early scores have told, the fewer go."""
+    """Prunes a trial that is unlikely to end among the best: few at an early rung, and more at each later one."""
 
     def __init__(self, guide: Guide) -> None:
         self._guide = guide
@@ -150,9 +169,5 @@ class ForecastPruner(BasePruner):
             if not (forecast := guide.forecast([*others, trial])):
                 return False
             mean, sd = forecast.of_trials()
-        bars = np.linspace(mean.min() - 3 * sd.max(), mean.max(), 256)
-        expected = ndtr((bars[:, None] - mean) / sd).sum(1)  # trials that end below each bar
-        bar = np.interp(max(TOP * len(mean), 0.5), expected, bars)
-        done = (trial.last_step or 0) / guide.space.epochs_of(trial.params)
-        # The likeliest winner always goes on, so that a study cannot prune all of its trials.
-        return bool(mean[-1] > mean.min() and ndtr((bar - mean[-1]) / sd[-1]) < CHANCE * done**GENTLENESS)
+        hopes, done = mean - DOUBT * sd, (trial.last_step or 1) / guide.space.epochs_of(trial.params)
+        return bool((hopes < hopes[-1]).sum() >= max(KEPT * done**-STEEPNESS * len(hopes), 1))
