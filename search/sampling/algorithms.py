@@ -8,7 +8,7 @@ from optuna.exceptions import ExperimentalWarning
 from paceline.search.sampling.guided import ForecastPruner, Guide, GuidedSampler
 from paceline.search.spec.study_spec import StudySpec
 
-AUTO_RUNGS = (0.125, 0.25, 0.5)  # shares of a trial's epochs
+AUTO_RUNGS = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2)  # shares of a trial's epochs
 # For the other pruners:
 FACTOR = 3  # each rung lies this many times later than the last, and keeps one trial in this many
 GRACE_SHARE = 0.25  # of the epochs, unless the spec gives `grace`. Earlier losses say next to nothing of the last
@@ -66,7 +66,7 @@ def rungs(spec: StudySpec, epochs: int) -> frozenset[int]:
         # The forecast is of validation scores, and knows nothing of which constraints a trial is going to meet.
         if spec.objective[0] in ("parameters", "train_loss") or spec.constraints.keys() - {"parameters"}:
             return frozenset()
-        first = spec.grace or 1
+        first = spec.grace or min(2, epochs // 2) or 1
         later = (round(share * epochs) for share in AUTO_RUNGS)
         return frozenset(epoch for epoch in (spec.grace or 0, *later) if first <= epoch < epochs)
     first = _grace(spec, epochs)

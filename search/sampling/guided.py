@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,11 +23,12 @@ CANDIDATES = 64  # drawn near the best trials, and half as many anywhere
 REACH, JUMPS = 0.15, 0.2  # the sd of a step from a good trial, and the share of values that are drawn anew instead
 HOPE = 0.7  # a candidate is taken to be this many sd better than expected
 GOOD = 0.1  # the share of trials near which candidates are drawn
-# At a rung, a trial goes on if its forecast is among this share of all: KEPT * (share of training done) ** -STEEPNESS.
-KEPT, STEEPNESS = 0.135, 0.72
-DOUBT = 0.5  # there, a trial is taken to be this many sd better than expected
+# A rung keeps the share KEPT of all trials, times a factor for each later stage: 1 + WIDENING * (1 - agreement).
+KEPT, WIDENING = 0.12, 2.0
+PRESUMED, PRESUMED_TRIALS = 0.6, 6  # the agreement between two stages before any trial has shown it, and its weight
+DOUBT = 0.5  # at a rung, a trial is taken to be this many sd better than expected
 REFIT = 1.25  # the beliefs are fitted again when the evidence has grown by this factor
-SCORES = 4  # of one trial, at most. A user's pruner has every epoch's
+CROWD = 8  # a list of candidates serves one more draw for every this many running trials
 ABSENT = -1.0  # the place of a parameter that does not apply
 
 
@@ -75,13 +77,13 @@ class Guide:
             values[1.0] = trial.values[0]
         elif trial.state == TrialState.PRUNED and not values:  # it diverged, was too large, or could not be built
             values[1.0] = math.nan
-        spaced = [*{_stage(done): done for done in values}.values()][-SCORES:]
+        spaced = {_stage(done): done for done in values}.values()  # a user's pruner is shown every epoch
         return [(done, excess, self._sign * v if math.isfinite(v := values[done]) else math.inf) for done in spaced]
 
 
 def _stage(done: float) -> int:
     """Equal for scores that can be compared. Only final scores have stage 1."""
-    return 1 if done == 1 else round(2 * math.log2(done))
+    return 1 if done == 1 else round(math.log2(done))
 
 
 def _ranks(rows: np.ndarray, ended: np.ndarray) -> np.ndarray:
@@ -99,36 +101,62 @@ def _ranks(rows: np.ndarray, ended: np.ndarray) -> np.ndarray:
     return ranks
 
 
+@dataclass
+class _Offer:
+    """Candidates with their forecasts. A cluster needs draws faster than forecasts can be made, so it takes several."""
+
+    points: list[dict[str, Any]]
+    places: np.ndarray
+    mean: np.ndarray
+    sd: np.ndarray
+    crowding: np.ndarray  # about how many trials without a score are running near each
+    draws: int  # that are left
+
+    def avoid(self, place: Sequence[float]) -> None:
+        self.crowding += np.exp(-np.square((self.places - place) / (2 * REACH)).mean(1))
+
+    def take(self) -> dict[str, Any]:
+        best = (self.mean - HOPE * self.sd / np.sqrt(1 + self.crowding)).argmin()
+        self.mean[best], self.draws = np.inf, self.draws - 1
+        self.avoid(self.places[best])
+        return self.points[best]
+
+
 class GuidedSampler(BaseSampler):
     """Of candidates around the best trials, takes the one that could be best. It keeps away from those that run."""
 
     def __init__(self, guide: Guide, seed: int) -> None:
         self._guide, self._random = guide, np.random.default_rng(seed)
         self._spread: list[np.ndarray] = []
+        self._offer: _Offer | None = None
 
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
         return self._guide.space.distributions
 
     def sample_relative(self, study: Study, trial: FrozenTrial, search_space: dict) -> dict[str, Any]:
-        guide, others = self._guide, study.get_trials(deepcopy=False)
-        with guide.threads.limit(limits=1, user_api="blas"):  # more would only wait for the workers' cores
-            forecast = guide.forecast(others) if trial.number >= FIRST_TRIALS else None
-            if not forecast:
-                return self._point(self._spread_out())
-            points = [point for row in self._candidates(forecast) if (point := self._point(row)) in guide.untried]
-            if not points:
-                return {}
-            places = np.array([guide.place(point) for point in points])
-            mean, sd = forecast.of_settings(places)
-        unscored = [
-            guide.place(t.params)
-            for t in others
-            if t.state == TrialState.RUNNING and t.params and not t.intermediate_values
-        ]
-        if unscored:
-            nearness = np.exp(-np.square((places[:, None] - np.array(unscored)) / (2 * REACH)).mean(2))
-            sd = sd / np.sqrt(1 + nearness.sum(1))
-        return points[(mean - HOPE * sd).argmin()]
+        if not (self._offer and self._offer.draws):
+            others = study.get_trials(deepcopy=False)
+            with self._guide.threads.limit(limits=1, user_api="blas"):  # more would only wait for the workers' cores
+                forecast = self._guide.forecast(others) if trial.number >= FIRST_TRIALS else None
+                if not forecast:
+                    return self._point(self._spread_out())
+                self._offer = self._make_offer(
+                    forecast, [t for t in others if t.state == TrialState.RUNNING and t.params]
+                )
+        return self._offer.take() if self._offer else {}
+
+    def _make_offer(self, forecast: Forecast, running: list[FrozenTrial]) -> _Offer | None:
+        guide = self._guide
+        if not (
+            points := [point for row in self._candidates(forecast) if (point := self._point(row)) in guide.untried]
+        ):
+            return None
+        places = np.array([guide.place(point) for point in points])
+        offer = _Offer(points, places, *forecast.of_settings(places), np.zeros(len(points)), 1 + len(running) // CROWD)
+        for trial in running:
+            if not trial.intermediate_values:
+                offer.avoid(guide.place(trial.params))
+        return offer
 
     def sample_independent(
         self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
@@ -158,7 +186,7 @@ class GuidedSampler(BaseSampler):
 
 
 class ForecastPruner(BasePruner):
-    """Prunes a trial that is unlikely to end among the best: few at an early rung, and more at each later one."""
+    """Prunes trials that are unlikely to end among the best. A rung whose scores have held up later prunes more."""
 
     def __init__(self, guide: Guide) -> None:
         self._guide = guide
@@ -170,4 +198,19 @@ class ForecastPruner(BasePruner):
                 return False
             mean, sd = forecast.of_trials()
         hopes, done = mean - DOUBT * sd, (trial.last_step or 1) / guide.space.epochs_of(trial.params)
-        return bool((hopes < hopes[-1]).sum() >= max(KEPT * done**-STEEPNESS * len(hopes), 1))
+        return bool((hopes < hopes[-1]).sum() >= max(_share_to_keep(forecast.evidence, done) * len(hopes), 1))
+
+
+def _share_to_keep(evidence: Evidence, done: float) -> float:
+    """Agreement is the correlation of the ranks at one stage and the next, over the trials that have reached both."""
+    stages, share = np.array([*map(_stage, evidence.done.tolist())]), KEPT
+    follows = np.r_[evidence.trial[1:] == evidence.trial[:-1], False]  # the next score is the same trial's
+    for doubling in range(max(-_stage(done), 1)):
+        earlier = np.flatnonzero(follows & (stages == _stage(done) + doubling))
+        first, second = (
+            evidence.rank[rows] - evidence.rank[rows].sum() / max(len(rows), 1) for rows in (earlier, earlier + 1)
+        )
+        seen = first @ second / (np.linalg.norm(first) * np.linalg.norm(second) + 1e-12)
+        weight = max(len(earlier) - 2, 0)
+        share *= 1 + WIDENING * (1 - (weight * max(seen, 0) + PRESUMED_TRIALS * PRESUMED) / (weight + PRESUMED_TRIALS))
+    return share

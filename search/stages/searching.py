@@ -162,7 +162,8 @@ class Search:
         rungs = self._rungs(self._space.epochs_of(running.trial.params))
         for epoch in sorted(rung for rung in rungs if after < rung <= until):
             row, self._scored = running.curve[epoch - 1], True
-            row = (self._averaging and curves.averaged(row)) or row
+            if self._averaging:
+                row = curves.promise(self._spec, running.curve[:epoch])
             if self.ledger.prunes(number, epoch, row.get(objective, math.nan)) and not protected:
                 return True
         return False

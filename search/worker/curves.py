@@ -24,6 +24,12 @@ def best_epoch(spec: StudySpec, curve: Sequence[Row]) -> int:
     return min(range(len(curve), 0, -1), key=lambda epoch: standing(spec, curve[epoch - 1]))
 
 
+def promise(spec: StudySpec, curve: Sequence[Row]) -> Row:
+    """The metrics that say most of how a trial will end: its mean weights', unless an epoch has already done better."""
+    now = averaged(curve[-1]) or curve[-1]
+    return min([now, *curve], key=lambda row: standing(spec, row)) if spec.scored_at == "best" else now
+
+
 def averaged(row: Row) -> dict[str, float] | None:
     """The epoch's metrics under its mean weights, if those were scored."""
     mean = {name.removeprefix(AVERAGED): value for name, value in row.items() if name.startswith(AVERAGED)}

@@ -48,17 +48,16 @@ def test_winners_that_trail_until_the_annealing_are_kept_where_asha_loses_them()
     assert kept_and_spent(Simulation(study(sampler="random", pruner="asha", grace=2), annealing).run())[0] < 0.5
 
 
-def test_early_scores_that_tell_nothing_prune_less():
+def test_rungs_whose_scores_have_told_nothing_prune_less():
     def lottery(assignment, epoch):
-        return annealing(assignment, epoch) | {
-            "averaged/val_loss": np.random.default_rng([assignment.seed, epoch]).random()
-        }
+        luck = np.random.default_rng([assignment.seed, epoch]).random()
+        return annealing(assignment, epoch) | {"averaged/val_loss": luck}
 
     telling, blind = (
-        fmean(kept_and_spent(Simulation(study(n + first, sampler="random"), curve).run())[0] for n in range(3))
+        fmean(kept_and_spent(Simulation(study(n + first, sampler="random"), curve).run())[1] for n in range(3))
         for first, curve in ((0, annealing), (10, lottery))
     )
-    assert telling > blind > 0.3  # a third would pass each of three rungs by chance alone: 0.04
+    assert telling < 0.8 * blind
 
 
 def test_sampler_wastes_fewer_trials_than_tpe_under_pruning_and_with_a_choice():
@@ -85,13 +84,13 @@ def test_maximising_mirrors_minimising():
 def test_a_large_cohort_starts_in_waves_so_that_the_sampler_can_learn():
     simulation = Simulation(study(trials=32), annealing, slots=32).run(steps=1)
     assert len(simulation.given) == 11
-    assert len(simulation.run(steps=1).given) == 32  # after the first rung
+    assert len(simulation.run(steps=2).given) == 32  # after the first rung
 
 
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({}, {12, 25, 50}),
+        ({}, {3, 6, 12, 25, 50}),
         ({"grace": 20}, {20, 25, 50}),
         ({"objective": "parameters"}, set()),
         ({"constraints": {"val_error": {"max": 0.1}}}, set()),
