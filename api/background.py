@@ -5,7 +5,7 @@ import threading
 import time
 from contextlib import suppress
 
-from paceline.api.service import Service
+from paceline.api.http.service import Service
 from paceline.models.errors import InputError
 from paceline.search.errors import redact
 from paceline.search.studies import Study

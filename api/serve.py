@@ -12,14 +12,14 @@ from types import FrameType
 import psutil
 import uvicorn
 
-from paceline.api.app import create_app
 from paceline.api.background import keep_dispatching, keep_mirroring
 from paceline.api.embedded.resident import StartError, kill
 from paceline.api.embedded.servers import Servers, running_servers
-from paceline.api.guard import service_token, token_file
+from paceline.api.http.app import create_app
+from paceline.api.http.guard import service_token, token_file
+from paceline.api.http.service import Service
+from paceline.api.jobs.ray_jobs import ClusterError
 from paceline.api.listening import listen
-from paceline.api.ray_jobs import ClusterError
-from paceline.api.service import Service
 from paceline.search import plots
 from paceline.search.errors import redact
 from paceline.search.studies import Studies

@@ -1,5 +1,5 @@
 import sys
 
-from paceline.api.cli import main
+from paceline.api.cli.commands import main
 
 sys.exit(main())

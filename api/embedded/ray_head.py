@@ -10,7 +10,7 @@ import psutil
 import ray
 
 from paceline.api.embedded.resident import kill, reside
-from paceline.api.ray_jobs import ClusterError, RayJobs, ray_token
+from paceline.api.jobs.ray_jobs import ClusterError, RayJobs, ray_token
 from paceline.search.cluster import ray_internals
 
 

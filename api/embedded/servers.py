@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 from filelock import Timeout
 
 from paceline.api.embedded.resident import Resident, folder, service_lock
-from paceline.api.guard import kept_token
-from paceline.api.ray_jobs import STOP_WAIT, RayJobs, ray_token
+from paceline.api.http.guard import kept_token
+from paceline.api.jobs.ray_jobs import STOP_WAIT, RayJobs, ray_token
 from paceline.models.errors import InputError
 from paceline.models.home import home
 from paceline.search.cluster.connection import private_environment

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from paceline.models.data import arrays, builtin, libsvm
+from paceline.models.data import builtin
 from paceline.models.data.assembly import assemble
-from paceline.models.data.contents import Contents, identify
 from paceline.models.data.dataset import Dataset, Schema, Split
-from paceline.models.data.files import listing, reading
 from paceline.models.data.part import Part, by_index, compact, reshape
+from paceline.models.data.readers import arrays, libsvm
+from paceline.models.data.readers.contents import Contents, identify
+from paceline.models.data.readers.files import listing, reading
 from paceline.models.data.source import Files, Source
 from paceline.models.errors import InputError, nearest
 
@@ -58,11 +59,11 @@ def read_inputs(path: Path, schema: Schema) -> np.ndarray:
             raise InputError(f"{path} holds {' and '.join(contents.splits)} splits; give the rows to predict alone")
         files = contents.splits.get("test") or next(iter(contents.splits.values()))
         if contents.format == "images":
-            from paceline.models.data import images
+            from paceline.models.data.readers import images
 
             return images.read(files, schema.input_shape)
         if contents.format == "table":
-            from paceline.models.data import tables
+            from paceline.models.data.readers import tables
 
             x = tables.inputs(tables.open_table(files[0], columns=schema.columns, every_row=True), schema)
         else:
@@ -74,7 +75,7 @@ def conform(values: Any, schema: Schema) -> np.ndarray:
     """[rows, *input_shape], uint8 or float32, from rows in memory or from a single one. Named columns go by name."""
     where = "the input"
     if (frame := _frame(values)) is not None:
-        from paceline.models.data import tables
+        from paceline.models.data.readers import tables
 
         values = tables.inputs(tables.from_frame(frame, where), schema)
     with reading(where, TypeError):
@@ -108,11 +109,11 @@ def check_upload(path: Path, name: str | None = None) -> None:
         contents = identify(files, where)
         for split in contents.splits.values():
             if contents.format == "images":
-                from paceline.models.data import images
+                from paceline.models.data.readers import images
 
                 images.check(split, contents.depth)
             elif contents.format == "table":
-                from paceline.models.data import tables
+                from paceline.models.data.readers import tables
 
                 tables.check(split[0])
             elif contents.format == "arrays":
@@ -125,13 +126,13 @@ def _labelled(contents: Contents, source: Files, legacy: bool) -> dict[str, Part
     if contents.format == "arrays":
         return {split: arrays.labelled(files) for split, files in contents.splits.items()}
     if contents.format == "images":
-        from paceline.models.data import images
+        from paceline.models.data.readers import images
 
         return images.labelled(contents)
     files = {split: file for split, [file] in contents.splits.items()}
     if contents.format == "libsvm":
         return libsvm.labelled(files, source)
-    from paceline.models.data import tables
+    from paceline.models.data.readers import tables
 
     return tables.labelled(files, source, legacy)
 

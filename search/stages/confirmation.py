@@ -115,11 +115,11 @@ class Race(Members):
 
         if not confirm.racing:
             return lacking(self._trials, confirm.seeds)
-        if not self.results:  # the first round shrinks to fit the time, down to one network
+        if not self.results:  # the first round shrinks to fit the time, down to what trains at once
             sizes = [(top, FIRST_SEEDS) for top in range(max(len(self._trials), 2), 1, -1)]
             rounds = (lacking(self._trials[:top], seeds) for top, seeds in [*sizes, (2, 1)])
             fitting = (keys for keys in rounds if self._clock.affords(self.phase, len(keys), confirm.seeds // 2 + 1))
-            return next(fitting, lacking(self._trials[:1], 1))
+            return next(fitting, lacking(self._trials[: self._clock.width], 1))
         close, seeds = standings.contenders(table), FIRST_SEEDS
         keys = lacking(self._trials, seeds)
         while not keys and len(close) != 1 and seeds < confirm.seeds:

@@ -107,7 +107,9 @@ class Coordinator:
         later = (
             confirm.seeds * {"search": confirm.top + 1, "confirm": 1, "refit": 0}[self.stage.phase] if confirm else 0
         )
-        return self.stage.epochs_left(rate) + later * self.space.epochs
+        now, time = self.stage.epochs_left(rate), self.space.spec.budget.time
+        most = max((time - self.clock.elapsed) * rate, now) if time and rate and self.clock.covers_all else math.inf
+        return min(now + later * self.space.epochs, most)
 
     def _take(self, report: Report, held: set[str]) -> bool:
         key = report.key

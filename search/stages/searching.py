@@ -161,9 +161,8 @@ class Search:
         protected = running.trial.user_attrs.get("origin") in ("baseline", "enqueued")
         rungs = self._rungs(self._space.epochs_of(running.trial.params))
         for epoch in sorted(rung for rung in rungs if after < rung <= until):
-            row, self._scored = running.curve[epoch - 1], True
-            if self._averaging:
-                row = curves.promise(self._spec, running.curve[:epoch])
+            self._scored = True
+            row = curves.promise(self._spec, running.curve[:epoch]) if self._averaging else running.curve[epoch - 1]
             if self.ledger.prunes(number, epoch, row.get(objective, math.nan)) and not protected:
                 return True
         return False

@@ -13,7 +13,7 @@ def jobs_api():
 
 @pytest.fixture
 def service(jobs_api, monkeypatch):
-    monkeypatch.setattr("paceline.api.snapshots.LIFE", 0)  # so that a test reads what it has just written
+    monkeypatch.setattr("paceline.api.http.snapshots.LIFE", 0)  # so that a test reads what it has just written
     return stand_in.new_service(jobs_api)
 
 

@@ -7,10 +7,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import uvicorn
 
-from paceline.api.app import create_app
+from paceline.api.http.app import create_app
+from paceline.api.http.service import Service
+from paceline.api.jobs.ray_jobs import RayJobs
 from paceline.api.listening import listen
-from paceline.api.ray_jobs import RayJobs
-from paceline.api.service import Service
 from paceline.search.studies import Studies
 
 TOKEN, RAY_TOKEN = "the-token", "rays-token"

@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import ray
 
-from paceline.api.cli import main
+from paceline.api.cli.commands import main
 
 if __name__ == "__main__":
     os.environ["TRITON_INTERPRET"] = "1"

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 
-from paceline.api.report import describe
+from paceline.api.cli.report import describe
 from paceline.models.data.loading import load, read_inputs
 from paceline.models.data.source import Files
 from paceline.models.errors import InputError

@@ -11,7 +11,7 @@ import pytest
 from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend, JournalFileSymlinkLock
 
-from paceline.api.cli import main
+from paceline.api.cli.commands import main
 from paceline.search.results import summary
 from paceline.search.results.summary import summarise
 from paceline.search.storage import backends, journal

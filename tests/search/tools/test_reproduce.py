@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from paceline.api import report
+from paceline.api.cli import report
 from paceline.models import registry
 from paceline.models.data import loading
 from paceline.models.data.dataset import Schema, Split

@@ -96,7 +96,7 @@ builtins.__import__ = recording
 import mlflow.pyfunc, numpy, pandas
 model = mlflow.pyfunc.load_model("model")
 x = numpy.load("x.npy")
-from paceline.models.data import tables
+from paceline.models.data.readers import tables
 print(json.dumps([model.predict(x).tolist(), sorted(imported - sys.stdlib_module_names - {"paceline"})]))
 """
 

@@ -1,0 +1,1 @@
+"""The service's queue, and the Ray jobs that run its studies."""

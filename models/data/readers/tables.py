@@ -1,0 +1,242 @@
+"""CSV, Parquet and data frames: which column is the label, and which are features."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from math import prod
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from paceline.models.data import limits
+from paceline.models.data.dataset import Schema
+from paceline.models.data.part import Part, compact, tidy
+from paceline.models.data.readers import delimited
+from paceline.models.data.readers.cells import Batch, Numbers, Table, texts
+from paceline.models.data.readers.files import File, reading
+from paceline.models.data.source import Files
+from paceline.models.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas
+
+LABELS = ("label", "labels", "target", "class", "y")
+# Row numbers are no feature: in a file sorted by class they give the label away.
+ROW_NUMBERS = re.compile(r"id|unnamed: 0(\.\d+)?|__index_level_\d+__", re.I)
+MAX_CELL = 256  # characters in a Parquet cell, which could otherwise repeat a huge one a million times for free
+
+
+def open_table(
+    file: File, labels: Collection[str] = (), columns: tuple[str, ...] = (), every_row: bool = False
+) -> Table:
+    with file.open() as stream:
+        if stream.read(4) == b"PAR1":
+            return _parquet(b"PAR1" + stream.read(), file)
+    return delimited.table(file, {name.lower() for name in (*LABELS, *columns, *map(tidy, labels))}, columns, every_row)
+
+
+def from_frame(frame: pandas.DataFrame, where: str) -> Table:
+    def batches(columns: list[int]) -> Iterator[Batch]:
+        with reading(where, pa.ArrowException):
+            arrays = [pa.array(frame.iloc[:, column]) for column in columns]
+        yield np.arange(len(frame)), [a.combine_chunks() if isinstance(a, pa.ChunkedArray) else a for a in arrays]
+
+    names = tuple(tidy(str(name)) for name in frame.columns)
+    return Table(where, names, len(names), batches, counting=" (counting from 0)")
+
+
+def labelled(files: dict[str, File], source: Files, legacy: bool) -> dict[str, Part]:
+    parts: dict[str, Part] = {}
+    named = [source.label] if isinstance(source.label, str) else source.label or []
+    for split in sorted(files, key=lambda split: split != "train"):
+        table = open_table(files[split], named)
+        labels = [_label(table, name) for name in named] or [_likely_label(table, source.task, legacy)]
+        candidates = _candidates(table, source.keep)
+        features = [column for column in candidates if column not in labels]
+        if not features:
+            raise InputError(f"{table.where} has no columns besides the label")
+        if parts and parts["train"].schema.columns and table.names:
+            features = _by_name(table, parts["train"].schema.columns)
+        if len(labels) > 1 and source.task == "classification":
+            raise InputError("data.label: several columns need data.task: multilabel, or regression")
+        columns = tuple(table.names[column] for column in features) if table.names else ()
+        names = tuple(table.names[label] for label in labels) if table.names else tuple(named)
+        part = _read(table, features, labels, source.task == "regression", Schema((), columns=columns, label=names[0]))
+        used = {*candidates, *labels}
+        others = [
+            name or "(no name)"
+            for column, name in enumerate(table.names)
+            if column not in used and (name or column == 0)
+        ]
+        parts[split] = replace(part, labels=names, passed_over=tuple(others))
+    return parts
+
+
+def inputs(table: Table, schema: Schema) -> np.ndarray:
+    features, width = _candidates(table), prod(schema.input_shape)
+    numbered = table.names == tuple(map(str, range(table.width)))
+    if schema.columns and table.names and (not numbered or set(schema.columns) <= set(table.names)):
+        features = _by_name(table, schema.columns)
+    else:
+        names, fewest = [name.lower() for name in table.names], width
+        if len(features) >= width + len(schema.skipped):  # it has the training file's row numbers too
+            width += len(schema.skipped)
+        if len(features) == width + 1 and schema.label in ("first", "last"):
+            features.remove(_label(table, schema.label))
+        elif len(features) == width + 1 and set(names) & set(LABELS):
+            features.remove(_likely_label(table))
+        elif set(names) & set(LABELS[:-1]):
+            features = [column for column in features if names[column] not in LABELS[:-1]]
+        if len(features) not in (fewest, width):
+            raise InputError(
+                f"{table.where} has {len(features):,} columns of features, but the model takes {width:,}"
+                + ("; if one holds labels, name it label in a header" if len(features) == width + 1 else "")
+            )
+    return _read(table, features, [], False, schema).x
+
+
+def check(file: File) -> None:
+    table, count, numeric = open_table(file), 0, False
+    if table.width < 2:
+        raise InputError(f"{file.where} is not a table with a label and at least one feature")
+    for rows, columns in table.batches(_candidates(table)):
+        count += len(rows)
+        limits.check_size(file.where, count, table.width - 1)
+        numeric = numeric or any(map(_holds_numbers, columns))
+    if not numeric:
+        raise InputError(f"{file.where} holds no rows of numbers")
+
+
+def _holds_numbers(cells: pa.Array) -> bool:
+    if pa.types.is_nested(cells.type):
+        return False
+    return bool(
+        pc.any(pc.match_substring_regex(cells.cast(pa.string()), r"(?i)^\s*([-+.,\d]+(e|\s*$)|true|false)")).as_py()
+    )
+
+
+def _parquet(content: bytes, file: File) -> Table:
+    import pyarrow.parquet as pq
+
+    with reading(file.where, pa.ArrowException):
+        opened = pq.ParquetFile(pa.BufferReader(content))
+        metadata, fields = opened.metadata, opened.schema_arrow
+    limits.check(file.where, len(fields), limits.MAX_COLUMNS, "columns")
+    limits.check_size(file.where, metadata.num_rows, len(fields) - 1)
+    unpacked = sum(metadata.row_group(group).total_byte_size for group in range(metadata.num_row_groups))
+    limits.check(file.where, unpacked, file.allowance, "unpacked bytes")
+    stored = fields.names
+    names = tuple(map(tidy, stored))
+
+    def batches(columns: list[int]) -> Iterator[Batch]:
+        wanted, start = [stored[column] for column in columns], 0
+        for column in columns:
+            if pa.types.is_nested(fields.types[column]):
+                raise InputError(f"{file.where}, column {stored[column]!r}: give each value a column of its own")
+        with reading(file.where, pa.ArrowException):
+            reader = pq.ParquetFile(pa.BufferReader(content), metadata=metadata, read_dictionary=wanted)
+            for batch in reader.iter_batches(2**22 // max(64, len(wanted)), columns=wanted, use_threads=False):
+                for name, cells in zip(wanted, batch.columns, strict=True):
+                    if pa.types.is_dictionary(cells.type):
+                        longest = pc.max(pc.binary_length(cells.dictionary)).as_py() or 0
+                        limits.check(f"{file.where}, column {name!r}", longest, MAX_CELL, "bytes in a cell")
+                yield np.arange(start, start + len(batch)), batch.columns
+                start += len(batch)
+
+    return Table(file.where, names, len(names), batches, counting=" (counting from 0)")
+
+
+def _candidates(table: Table, keep: Collection[str] = ()) -> list[int]:
+    """The columns that may be a feature or the label."""
+    if not table.names:
+        return list(range(table.width))
+    return [
+        column
+        for column, name in enumerate(table.names)
+        if name in keep or (name and not ROW_NUMBERS.fullmatch(name) and (column, name.lower()) != (0, "index"))
+    ]
+
+
+def _label(table: Table, name: str) -> int:
+    if tidy(name).lower() in (found.lower() for found in table.names):
+        return _by_name(table, [tidy(name)])[0]
+    if name in ("first", "last") and (candidates := _candidates(table)):
+        return candidates[0 if name == "first" else -1]
+    if not table.names:
+        raise InputError(f"{table.where} has no header; add one, or set data.label to first or last")
+    raise InputError(f"{table.where} has no column {name!r} for data.label; it has {_some(table.names)}")
+
+
+def _likely_label(table: Table, task: str | None = None, legacy: bool = True) -> int:
+    if not table.names:
+        return _label(table, "")
+    lowered = [found.lower() for found in table.names]
+    usual = [column for column, found in enumerate(lowered) if found in LABELS]
+    others = [column for column in usual if lowered[column] != "y"]
+    # Beside an x and a label, y is a coordinate. But a class is no likely target of a regression.
+    if others and (legacy or ("x" in lowered and (task != "regression" or "class" not in lowered))):
+        usual = others
+    if len(usual) == 1:
+        return usual[0]
+    choices = [table.names[column] for column in usual] or table.names
+    raise InputError(f"{table.where}: cannot tell which column is the label; set data.label to one of {_some(choices)}")
+
+
+def _by_name(table: Table, wanted: Collection[str]) -> list[int]:
+    """Case matters only where it tells two columns apart."""
+    exact: dict[str, list[int]] = {}
+    loose: dict[str, list[int]] = {}
+    spelled = set(wanted)
+    for column, name in enumerate(table.names):
+        exact.setdefault(name, []).append(column)
+        if name not in spelled:
+            loose.setdefault(name.lower(), []).append(column)
+    found = {name: exact.get(name) or loose.get(name.lower(), []) for name in wanted}
+    if absent := [name for name, columns in found.items() if not columns]:
+        raise InputError(f"{table.where} lacks the training data's columns {_some(absent)}")
+    if twice := [name for name, columns in found.items() if len(columns) > 1]:
+        raise InputError(f"{table.where} has more than one column named {_some(twice)}")
+    return [columns[0] for columns in found.values()]
+
+
+def _some(names: Collection[str]) -> str:
+    shown = [repr(name[:40]) for name in names]
+    return ", ".join(shown if len(shown) <= 12 else [*shown[:8], "...", *shown[-3:]])
+
+
+def _read(table: Table, features: list[int], labels: list[int], regression: bool, schema: Schema) -> Part:
+    if twice := [name for name, count in Counter(schema.columns).items() if count > 1]:
+        raise InputError(f"{table.where} has more than one column named {_some(twice)}")
+    # Unnamed columns before the first name are an index. Later ones are a spreadsheet's empty margin, or a fault.
+    named = next((column for column, name in enumerate(table.names) if name), 0)
+    unnamed = [column for column, name in enumerate(table.names) if not name and column > named]
+    columns = features + ([*labels, *unnamed] if labels else [])
+    numbers, xs, ys, lines, count = Numbers(table), [], [], [], 0
+    for rows, arrays in table.batches(columns):
+        count += len(rows)
+        limits.check_size(table.where, count, len(features))
+        x = np.empty((len(features), len(rows)), np.float32)
+        for values, column, cells in zip(x, features, arrays, strict=False):
+            values[:] = numbers.read(cells, rows, column)
+        xs.append(np.ascontiguousarray(compact(x, table.locate).T))
+        lines.append(rows)
+        if labels:
+            own, margins = arrays[len(features) :][: len(labels)], arrays[len(features) + len(labels) :]
+            if regression or len(labels) > 1:
+                ys.append(
+                    np.stack([numbers.read(cells, rows, label) for cells, label in zip(own, labels, strict=True)], 1)
+                )
+            else:
+                ys.append(texts(own[0]))
+            for column, cells in zip(unnamed, margins, strict=True):
+                if filled := [row for row, text in zip(rows, texts(cells), strict=True) if text.strip()]:
+                    raise InputError(f"{table.locate(filled[0], column)} has a value, but the header gives it no name")
+    if not count:
+        raise InputError(f"{table.where} holds no rows")
+    numbers.finish()
+    rows = np.concatenate(lines)
+    y = np.concatenate(ys) if ys else np.empty(0)
+    return Part(table.where, np.concatenate(xs), y, lambda row: table.locate(rows[row]), schema)
