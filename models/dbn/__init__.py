@@ -1,4 +1,6 @@
-"""The deep belief network of Afzal et al.: two RBMs pre-trained by CD-1, an output layer, and three fine-tunings."""
+"""The deep belief network of Afzal et al.: two RBMs pre-trained by one-step contrastive divergence (CD-1), an output
+layer, and three ways of fine-tuning.
+"""
 
 from collections.abc import Hashable
 from itertools import pairwise
@@ -9,7 +11,7 @@ from pydantic import Field
 
 from paceline.models.data.dataset import Schema
 from paceline.models.errors import InputError
-from paceline.models.model import Model
+from paceline.models.model import MAX_PARAMETERS, Model
 from paceline.models.params import MAX_EPOCHS, Params
 
 if TYPE_CHECKING:
@@ -18,8 +20,6 @@ if TYPE_CHECKING:
 
     from paceline.models.engine import Engine, Option, State
     from paceline.models.training.subsets import Subset
-
-MAX_PARAMETERS = 500_000_000
 
 
 class DBNParams(Params):

@@ -81,7 +81,7 @@ class Stack:
 
     @torch.no_grad()
     def update(self, batch: Batch, rows: slice = slice(None)) -> None:
-        """One optimizer step from `grads`, which it may overwrite, with the elastic net of equation 4."""
+        """One optimizer step from `grads`, which it may overwrite, with the elastic net: λ1·‖w‖₁ + λ2·‖w‖²."""
         square = self.moments["square"][rows] if "square" in self.moments else None
         buffers = [self.values[rows], self.grads[rows], self.moments["velocity"][rows], square]
         lambda1, lambda2, momentum = self._settings[:, rows]

@@ -10,7 +10,7 @@ from paceline.search.spec.study_spec import MAX_TRIALS
 from paceline.search.stages.clock import MOST_RESERVED
 
 # The share of trials that pass a rung. ASHA lets more than a third through, since later trials tend to be better.
-SURVIVAL = {"auto": 0.7, "asha": 0.45, "hyperband": 0.7, "median": 0.6, "none": 1.0}
+SURVIVAL = {"auto": 0.6, "asha": 0.45, "hyperband": 0.7, "median": 0.6, "none": 1.0}
 LONG_SECONDS = 1800  # a study on CPUs that takes longer says so as it starts
 
 

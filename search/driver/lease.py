@@ -29,7 +29,7 @@ class Lease:
     def __init__(self, study: Study, stop: threading.Event) -> None:
         self._study, self._stop, self._token = study, stop, uuid4().hex
         before = study.status()
-        kept = before.model_dump(include={"elapsed", "searched", "epochs", "engine", "notes", "progress"})
+        kept = before.model_dump(include={"elapsed", "searched", "width", "epochs", "engine", "notes", "progress"})
         self.status = Status(**kept, reason="starting", driver=DriverProcess.this_process(self._token))
         # The last to write wins: of two drivers that start at once, the other finds out before it writes a trial.
         study.set("lease", self._token)

@@ -15,7 +15,6 @@ class Progress:
 
     def __init__(self, coordinator: Coordinator, before: Status) -> None:
         self._coordinator, self._earlier_epochs, self._clock = coordinator, before.epochs, coordinator.clock
-        self._clock.elapsed, self._clock.searched = before.elapsed, before.searched
         self._last, self._working = time.monotonic(), False
         self._samples = deque([(self._clock.elapsed, 0)], maxlen=RATE_SAMPLES)
 
@@ -35,6 +34,7 @@ class Progress:
             "phase": coordinator.stage.phase,
             "elapsed": round(self._clock.elapsed, 2),
             "searched": round(self._clock.searched, 2),
+            "width": self._clock.width,
             "epochs": epochs,
             "rate": float(f"{rate:.3g}"),
             "progress": round(epochs / max(epochs + left, 1), 3),

@@ -23,6 +23,7 @@ from paceline.search.results.result import Result
 from paceline.search.results.summary import summarise
 from paceline.search.spec.changes import continued, extends
 from paceline.search.spec.parsing import read_spec
+from paceline.search.spec.space import Space
 from paceline.search.spec.study_spec import StudySpec, parse_spec
 from paceline.search.storage.record import Origin
 from paceline.search.storage.trials import ranked
@@ -79,6 +80,9 @@ def check(spec: StudySpec, folder: Path, process: UserProcess | None = None) -> 
     legacy = origin is not None and origin.from_first_release and _has_trained(stored)
     problem = Problem.of(continued(stored.spec, spec), folder, legacy, process)
     check_origin(stored, problem.origin())
+    for name, before in Space(stored.spec, problem.space.model).distributions.items():
+        if type(problem.space.distributions[name]) is not type(before):
+            raise Conflict(f"params.{name}: these ends would change whether it takes only whole numbers")
     return problem
 
 

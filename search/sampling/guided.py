@@ -21,12 +21,12 @@ from paceline.search.spec.space import Space
 FIRST_TRIALS = 10  # are spread over the space, before there is anything to learn from
 CANDIDATES = 64  # drawn near the best trials, and half as many anywhere
 REACH, JUMPS = 0.15, 0.2  # the sd of a step from a good trial, and the share of values that are drawn anew instead
-HOPE = 0.7  # a candidate is taken to be this many sd better than expected
+SAMPLING_OPTIMISM = 0.7  # a candidate is taken to be this many sd better than expected
 GOOD = 0.1  # the share of trials near which candidates are drawn
 # A rung keeps the share KEPT of all trials, times a factor for each later stage: 1 + WIDENING * (1 - agreement).
 KEPT, WIDENING = 0.12, 2.0
 PRESUMED, PRESUMED_TRIALS = 0.6, 6  # the agreement between two stages before any trial has shown it, and its weight
-DOUBT = 0.5  # at a rung, a trial is taken to be this many sd better than expected
+PRUNING_OPTIMISM = 0.5  # at a rung, a trial is taken to be this many sd better than expected
 REFIT = 1.25  # the beliefs are fitted again when the evidence has grown by this factor
 CROWD = 8  # a list of candidates serves one more draw for every this many running trials
 ABSENT = -1.0  # the place of a parameter that does not apply
@@ -69,7 +69,9 @@ class Guide:
 
     def _scores(self, trial: FrozenTrial) -> list[tuple[float, float, float]]:
         """The share of training done, how far the constraints are broken, and the score. Lower is better."""
-        if trial.state == TrialState.FAIL or not trial.params or self.untried.ruled_out(trial.params):
+        if trial.state == TrialState.FAIL or not trial.params:
+            return []
+        if not trial.intermediate_values and self.untried.ruled_out(trial.params):
             return []
         excess, epochs = sum(max(value, 0) for value in trial.constraints.values()), self.space.epochs_of(trial.params)
         values = {min(epoch / epochs, 0.99): value for epoch, value in sorted(trial.intermediate_values.items())}
@@ -89,7 +91,8 @@ def _stage(done: float) -> int:
 def _ranks(rows: np.ndarray, ended: np.ndarray) -> np.ndarray:
     """Of each score at its stage. `rows` holds a trial's index and one of its `_scores`.
 
-    Trials that were pruned before a stage count as worse than those that reached it, unless those came to grief.
+    Trials that were pruned before a stage count as worse than those that reached it, unless those diverged or broke a
+    constraint.
     """
     ranks, stages = np.zeros(len(rows)), np.array([*map(_stage, rows[:, 1].tolist())])
     for stage in np.unique(stages):
@@ -116,7 +119,7 @@ class _Offer:
         self.crowding += np.exp(-np.square((self.places - place) / (2 * REACH)).mean(1))
 
     def take(self) -> dict[str, Any]:
-        best = (self.mean - HOPE * self.sd / np.sqrt(1 + self.crowding)).argmin()
+        best = (self.mean - SAMPLING_OPTIMISM * self.sd / np.sqrt(1 + self.crowding)).argmin()
         self.mean[best], self.draws = np.inf, self.draws - 1
         self.avoid(self.places[best])
         return self.points[best]
@@ -193,11 +196,13 @@ class ForecastPruner(BasePruner):
 
     def prune(self, study: Study, trial: FrozenTrial) -> bool:
         guide, others = self._guide, [t for t in study.get_trials(deepcopy=False) if t.number != trial.number]
+        if not any(other.state in (TrialState.COMPLETE, TrialState.RUNNING) for other in others):
+            return False  # it is the only one that can still win
         with guide.threads.limit(limits=1, user_api="blas"):
             if not (forecast := guide.forecast([*others, trial])):
                 return False
             mean, sd = forecast.of_trials()
-        hopes, done = mean - DOUBT * sd, (trial.last_step or 1) / guide.space.epochs_of(trial.params)
+        hopes, done = mean - PRUNING_OPTIMISM * sd, (trial.last_step or 1) / guide.space.epochs_of(trial.params)
         return bool((hopes < hopes[-1]).sum() >= max(_share_to_keep(forecast.evidence, done) * len(hopes), 1))
 
 

@@ -10,8 +10,8 @@ from paceline.search.sampling.guided import GuidedSampler
 
 BEST, RECENT, RUNNING = 48, 112, 48
 # These learn from any subset of the trials. Others, such as a grid or a population, need them all.
-FORGETFUL = (samplers.GPSampler, samplers.CmaEsSampler, samplers.QMCSampler)
-LEARN_FROM_PRUNED = (GuidedSampler, samplers.TPESampler)  # and are forgetful too
+NEED_PART_OF_THE_PAST = (samplers.GPSampler, samplers.CmaEsSampler, samplers.QMCSampler)
+LEARN_FROM_PRUNED = (GuidedSampler, samplers.TPESampler)  # and need only part of the past too
 
 
 class History:
@@ -24,7 +24,7 @@ class History:
     def __init__(self, sampler: samplers.BaseSampler | None, signs: list[int]) -> None:
         """Without a sampler, it is the past that the default pruner sees."""
         self._keeps_pruned = sampler is None or isinstance(sampler, LEARN_FROM_PRUNED)
-        self._bounded = self._keeps_pruned or isinstance(sampler, FORGETFUL)
+        self._bounded = self._keeps_pruned or isinstance(sampler, NEED_PART_OF_THE_PAST)
         self._signs = np.array(signs)
         self._worst = np.full(len(signs), -np.inf)
         self._ended: list[FrozenTrial] = []

@@ -83,7 +83,7 @@ class Ledger:
         signs = [spec.sign(name) for name in spec.objective]
         self._history, self._evidence = History(sampler, signs), History(None, signs)
         self.guided = isinstance(sampler, GuidedSampler)
-        self._repeats = study.record().format == 1  # as such a study did when it began
+        self._repeats = study.record().allows_repeats
         if not (self._repeats or isinstance(sampler, BruteForceSampler | GridSampler)):
             sampler = Unrepeated(sampler, space, self._untried, spec.seed + len(stored_trials))
         self._working = _WorkingStudy(study.name, self._memory, sampler, pruner or algorithms.make_pruner(guide))

@@ -15,7 +15,7 @@ from paceline.models.params import Params
 from paceline.search.spec import domains
 from paceline.search.spec.space import Space
 
-LISTED = 1_000_000  # a space with more points is never used up
+MAX_LISTED = 1_000_000  # a space with more points is never used up
 MUTATIONS = 200  # of a draw that was taken, before any free point will do
 
 Point = Mapping[str, Any]
@@ -28,12 +28,12 @@ class Untried:
         self._sizes = {name: domains.size(domain) for name, domain in space.distributions.items()}
         own = [name for name in self._sizes if name not in Params.model_fields]  # only these reach the network
         self._structure = [name for name in own if self._sizes[name] < math.inf]
-        # A real number may have been to blame, so the same structure then gets more chances.
+        # If real numbers reach the network too, one of them may be to blame, so a structure must fail three times.
         self._chances = 1 if own == self._structure else 3 if self._structure else math.inf
         self._taken: set[Hashable] = set()
         self._refusals: Counter[Hashable] = Counter()
         self._built: set[Hashable] = set()
-        self._rest = space.points() if space.size <= LISTED else None
+        self._rest = space.points() if space.size <= MAX_LISTED else None
         self._spare = next(self._rest) if self._rest else None
 
     def take(self, point: Point) -> None:

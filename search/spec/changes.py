@@ -7,9 +7,11 @@ from typing import Any
 from paceline.search.errors import Conflict
 from paceline.search.spec.study_spec import Range, StudySpec
 
+_ABSENT = "(not given)"
+
 
 def from_storage(content: Mapping[str, Any]) -> StudySpec:
-    """A spec is stored with every key, so one that lacks these two has format 1, and that format's rules."""
+    """Studies of release 0.1.0 lack `scored_at` and `confirm.racing`, and get the values that match its rules."""
     confirm = content.get("confirm")
     rules = {"confirm": {"racing": False} | confirm} if isinstance(confirm, dict) else {}
     return StudySpec.model_validate({"scored_at": "last", **content, **rules})
@@ -20,7 +22,8 @@ def continued(stored: StudySpec, new: StudySpec) -> StudySpec:
     rules = {name: getattr(stored, name) for name in ("pruner", "scored_at") if name not in new.model_fields_set}
     if stored.confirm and new.confirm and "racing" not in new.confirm.model_fields_set:
         rules["confirm"] = new.confirm.model_copy(update={"racing": stored.confirm.racing})
-    return new.model_copy(update=rules)
+    order = [name for name in stored.params | new.params if name in new.params]  # a grid depends on it
+    return new.model_copy(update=rules | {"params": {name: new.params[name] for name in order}})
 
 
 def extends(stored: StudySpec, new: StudySpec) -> bool:
@@ -50,6 +53,6 @@ def extends(stored: StudySpec, new: StudySpec) -> bool:
 def _differences(old: Any, new: Any, field: str = "") -> Iterator[tuple[str, Any, Any]]:
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
-            yield from _differences(old.get(key), new.get(key), f"{field}.{key}".lstrip("."))
+            yield from _differences(old.get(key, _ABSENT), new.get(key, _ABSENT), f"{field}.{key}".lstrip("."))
     elif old != new:
         yield field, old, new

@@ -1,6 +1,7 @@
 """The values of one searched parameter, given as an Optuna distribution."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
@@ -12,6 +13,14 @@ def size(domain: BaseDistribution) -> float:
         return len(domain.choices)
     assert isinstance(domain, IntDistribution | FloatDistribution)
     return 1 if domain.single() else round((domain.high - domain.low) / domain.step) + 1 if domain.step else math.inf
+
+
+def values(domain: BaseDistribution) -> Iterable[Any]:
+    """All of a finite one."""
+    if isinstance(domain, CategoricalDistribution):
+        return domain.choices
+    assert isinstance(domain, IntDistribution | FloatDistribution)
+    return (min(domain.low + index * (domain.step or 0), domain.high) for index in range(int(size(domain))))
 
 
 def value_at(domain: BaseDistribution, share: float) -> Any:

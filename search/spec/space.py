@@ -77,9 +77,7 @@ class Space:
         drawn = drawn or {}
         for index, name in [*enumerate(self.distributions)][start:]:
             if self._applies(name, drawn):
-                size = int(domains.size(self.distributions[name]))
-                for step in range(size):
-                    value = domains.value_at(self.distributions[name], (step + 0.5) / size)
+                for value in domains.values(self.distributions[name]):
                     yield from self.points(drawn | {name: value}, index + 1)
                 return
         yield drawn

@@ -13,13 +13,12 @@ FIRST_SEEDS = 2  # that each leader gets before any is dropped
 
 
 class Clock:
-    """The driver keeps its seconds. They run only while a worker is up."""
+    """`Progress` advances `elapsed` and `searched`, while a worker is up. The coordinator sets `width`."""
 
     def __init__(self, study: Study, spec: StudySpec) -> None:
         self._study, self._spec = study, spec
-        self.elapsed = 0.0
-        self.searched = 0.0  # the part of it spent on the search
-        self.width = 1  # networks that train at once
+        before = study.status()
+        self.elapsed, self.searched, self.width = before.elapsed, before.searched, before.width
         self._cut = dict(study.record().out_of_time)
         self._leaders: list[tuple[float, float]] = []  # the best trials' scores, each with its seconds
         for trial in ranked(study.trials(), spec)[: spec.confirm.top if spec.confirm else 1]:
@@ -32,7 +31,7 @@ class Clock:
             self._leaders = sorted([*self._leaders, (self._spec.sign(self._spec.objective[0]) * value, seconds)])[:top]
 
     @property
-    def covers_all(self) -> bool:
+    def includes_confirmation(self) -> bool:
         return self._spec.confirm is not None and self._spec.confirm.racing
 
     def takes(self, networks: int) -> float:
@@ -45,20 +44,20 @@ class Clock:
         confirm, time = self._spec.confirm, self._spec.budget.time
         if time is None:
             return math.inf
-        if not (confirm and self.covers_all):
+        if not (confirm and self.includes_confirmation):
             return time - self.searched
         wanted = self.takes(confirm.top * min(FIRST_SEEDS, confirm.seeds)) + self.takes(confirm.seeds)
         return time - self.elapsed - max(min(wanted, MOST_RESERVED * time), 2 * self.takes(1))
 
     def starts_trials(self) -> bool:
-        if self.left_to_search() <= self.covers_all * self.takes(1):
+        if self.left_to_search() <= self.includes_confirmation * self.takes(1):
             self.cut("search")
         return self._spec.budget.time is None or self._cut.get("search") != self._spec.budget.time
 
     def affords(self, stage: str, *batches: int) -> bool:
-        """Whether there is time to train that many networks, and after them that many."""
+        """Whether there is time to train each batch of that many networks in turn."""
         time = self._spec.budget.time
-        if time is None or not self.covers_all:
+        if time is None or not self.includes_confirmation:
             return True
         return self._cut.get(stage) != time and self.elapsed + sum(map(self.takes, batches)) <= time
 

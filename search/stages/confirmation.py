@@ -29,7 +29,9 @@ class Members(ABC):
         self._study, self._space, self._clock = study, space, clock
         self._possible = {assignment.key: assignment for assignment in possible}
         stored = study.record().members
-        self.results = {key: stored[key] for key in self._possible if key in stored and self._whole(key, stored[key])}
+        self.results = {
+            key: stored[key] for key in self._possible if key in stored and self._is_usable(key, stored[key])
+        }
         self._waiting = self._next_round()
         self._progress = dict.fromkeys(self._waiting, 0)  # of the members of this round that have yet to end
         self._curves: dict[str, list[dict[str, float]]] = {}
@@ -38,7 +40,7 @@ class Members(ABC):
     def _next_round(self) -> list[str]:
         """The keys of the members to train now. With none, the stage is done."""
 
-    def _whole(self, key: str, result: MemberResult) -> bool:
+    def _is_usable(self, key: str, result: MemberResult) -> bool:
         return True
 
     @property
@@ -115,7 +117,7 @@ class Race(Members):
 
         if not confirm.racing:
             return lacking(self._trials, confirm.seeds)
-        if not self.results:  # the first round shrinks to fit the time, down to what trains at once
+        if not self.results:  # the first round shrinks until it leaves time for over half of the refit
             sizes = [(top, FIRST_SEEDS) for top in range(max(len(self._trials), 2), 1, -1)]
             rounds = (lacking(self._trials[:top], seeds) for top, seeds in [*sizes, (2, 1)])
             fitting = (keys for keys in rounds if self._clock.affords(self.phase, len(keys), confirm.seeds // 2 + 1))
@@ -136,7 +138,7 @@ class Refit(Members):
 
     def __init__(self, study: Study, space: Space, clock: Clock, winner: Trial, selection: Selection) -> None:
         values, recipe = space.spec.values(winner.params), (selection.head, selection.epoch, selection.averaged)
-        # More seeds in an extended study may change how the same winner is refitted. Under format 1 nothing could.
+        # More seeds in an extended study may change how the same winner is refitted. Release 0.1.0 had one way.
         variant = f"-{zlib.crc32(repr(recipe).encode()):08x}" * (study.record().format > 1)
         averaged = frozenset([selection.epoch] if selection.averaged and selection.epoch else [])
         possible = [
@@ -148,7 +150,7 @@ class Refit(Members):
         ]
         super().__init__(study, space, clock, possible)
 
-    def _whole(self, key: str, result: MemberResult) -> bool:
+    def _is_usable(self, key: str, result: MemberResult) -> bool:
         """One whose weights are damaged trains again."""
         return result.diverged or intact((self._study.store / "refits").get(key))
 
@@ -166,7 +168,7 @@ class Refit(Members):
 def leaders(study: Study, space: Space) -> list[Trial]:
     trials = study.trials()
     if best := ranked(trials, space.spec):
-        if study.record().format > 1:  # `enqueue` can repeat settings
+        if not study.record().allows_repeats:  # `enqueue` can repeat settings
             firsts = {repr(sorted(trial.params.items())): trial.number for trial in reversed(best)}
             best = [trial for trial in best if firsts[repr(sorted(trial.params.items()))] == trial.number]
         return best[: space.spec.confirm.top if space.spec.confirm else 1]
@@ -179,7 +181,7 @@ def leaders(study: Study, space: Space) -> list[Trial]:
 
 
 def _worth_averaging(space: Space, trial: Trial) -> frozenset[int]:
-    """Mean weights are at their best when the last ones are, or somewhat later."""
+    """Epochs at and after the trial's best one, where its mean weights are likeliest to do better."""
     epochs, best = space.epochs_of(trial.params), trial.best_epoch
     return frozenset(min(round(factor * best), epochs) for factor in (1, 1.5, 2)) if best else frozenset()
 

@@ -31,7 +31,7 @@ class Coordinator:
         self.done = False  # nothing is left to train
 
         self.held: dict[str, set[str]] = {}  # keys, by worker
-        self._slots: dict[str, int] = {}
+        self._slots: dict[str, int] = {}  # by Tune actor, so that a worker that is being replaced still counts
         self.expected_workers = 1
         self._blame = Blame()
         self.epochs = 0
@@ -46,8 +46,10 @@ class Coordinator:
         self.engines |= request.engines
         self.notes |= request.notes
         held = self.held.setdefault(request.worker, set())
-        self._slots[request.worker] = request.slots
-        self.clock.width = max(sum(self._slots.values()), 1)
+        if request.slots:
+            self._slots[request.worker.partition("/")[0]] = request.slots
+            starting = len(self._slots) < self.expected_workers
+            self.clock.width = max(sum(self._slots.values()), self.clock.width * starting)
         reply = Reply(forget=[key for key in request.holding if key not in held])
         for report in request.reports:
             if report.key in held and self._take(report, held):
@@ -75,7 +77,6 @@ class Coordinator:
         self.release(worker)
 
     def release(self, worker: str) -> None:
-        self._slots.pop(worker, None)
         for key in sorted(self.held.pop(worker, ())):
             self.stage.release(key)
 
@@ -108,7 +109,11 @@ class Coordinator:
             confirm.seeds * {"search": confirm.top + 1, "confirm": 1, "refit": 0}[self.stage.phase] if confirm else 0
         )
         now, time = self.stage.epochs_left(rate), self.space.spec.budget.time
-        most = max((time - self.clock.elapsed) * rate, now) if time and rate and self.clock.covers_all else math.inf
+        most = (
+            max((time - self.clock.elapsed) * rate, now)
+            if time and rate and self.clock.includes_confirmation
+            else math.inf
+        )
         return min(now + later * self.space.epochs, most)
 
     def _take(self, report: Report, held: set[str]) -> bool:

@@ -22,7 +22,7 @@ from paceline.search.worker import curves
 from paceline.search.worker.messages import Assignment, Report
 
 MAX_SKIPS = 500  # in a row, after which the space counts as used up
-WAVE, LEAST_WAVE = 1 / 3, 8  # the share of the budget that starts before any of it has a score, and its least size
+WAVE, LEAST_WAVE = 1 / 3, 8  # this share of the budget, or this many trials, may start before any has a score
 FIRST_FAILURES, LATER_FAILURES = 5, 50  # failures in a row that end the study, before and after any trial has trained
 _STATES = {
     "complete": TrialState.COMPLETE,
@@ -54,7 +54,9 @@ class Search:
         self._starters = [(origin, values) for origin, values in starters if values is not None][begun:]
         if any(trial.origin == "sampler" and trial.seed is not None for trial in trials):
             self._starters = []
-        self._most = space.most_trials if spec.sampler == "grid" else spec.budget.trials or MAX_TRIALS
+        self._most = spec.budget.trials or MAX_TRIALS
+        if spec.sampler == "grid" and study.record().allows_repeats:  # else the ledger knows when it is used up
+            self._most = space.most_trials
         staggered = self.ledger.guided and self._averaging and self._rungs(space.epochs)
         self._wave = max(math.ceil(WAVE * space.most_trials), LEAST_WAVE) if staggered else math.inf
 
@@ -121,7 +123,7 @@ class Search:
         curve, running.pace = running.curve, report.pace or running.pace
         curve[report.start :] = report.curve
         if report.end:
-            self._judge(number, report.start, len(curve) - 1)  # too late to prune, but its rivals must meet it
+            self._judge(number, report.start, len(curve) - 1, ended=True)
             self._finish(number, report.end, report.reason, report.retry)
             return True
         # A network's size is known at once, and one that cannot win must not crowd others off the rungs.
@@ -129,7 +131,7 @@ class Search:
         if oversized or self._judge(number, report.start, len(curve)):
             self._finish(number, "pruned")
             return True
-        if self._counts["complete"] and self._clock.covers_all and self._clock.left_to_search() < 0:
+        if self._counts["complete"] and self._clock.includes_confirmation and self._clock.left_to_search() < 0:
             self._finish(number, "pruned", "the rest of budget.time was needed to confirm the winner")
             return True
         return False
@@ -155,10 +157,10 @@ class Search:
             return frozenset(range(1, epochs))
         return algorithms.rungs(self._spec, epochs if self._averaging else self._space.epochs)
 
-    def _judge(self, number: int, after: int, until: int) -> bool:
-        """Shows the pruner the rungs among these epochs, and returns whether it prunes the trial."""
+    def _judge(self, number: int, after: int, until: int, ended: bool = False) -> bool:
+        """Records the rungs among these epochs, and returns whether the trial is pruned. One that has ended is not."""
         running, objective = self.ledger.running[number], self._spec.objective[0]
-        protected = running.trial.user_attrs.get("origin") in ("baseline", "enqueued")
+        protected = ended or running.trial.user_attrs.get("origin") in ("baseline", "enqueued")
         rungs = self._rungs(self._space.epochs_of(running.trial.params))
         for epoch in sorted(rung for rung in rungs if after < rung <= until):
             self._scored = True

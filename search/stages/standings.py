@@ -57,14 +57,14 @@ def _standing(spec: StudySpec, trial: Trial, members: list[MemberResult]) -> Sta
     if not sound:
         return None
     # Every seed's metrics, at each point where all of them could have been stopped.
-    stops: dict[tuple[int | None, bool | None], list] = {}
+    by_stop: dict[tuple[int | None, bool | None], list] = {}
     for epoch, rows in reversed([*enumerate(zip(*(member.curve for member in sound), strict=False), 1)]):
-        stops[epoch, False] = [*map(curves.plain, rows)]
+        by_stop[epoch, False] = [*map(curves.plain, rows)]
         if all(scored := [*map(curves.averaged, rows)]):
-            stops[epoch, True] = scored
-    stops = stops or {(None, None): [member.metrics for member in sound]}
-    stop = min(stops, key=lambda stop: curves.standing(spec, _means(stops[stop])))
-    means, scores = _means(stops[stop]), [row.get(objective) for row in stops[stop]]
+            by_stop[epoch, True] = scored
+    by_stop = by_stop or {(None, None): [member.metrics for member in sound]}
+    stop = min(by_stop, key=lambda stop: curves.standing(spec, _means(by_stop[stop])))
+    means, scores = _means(by_stop[stop]), [row.get(objective) for row in by_stop[stop]]
     if None in scores:
         return None
     spread = Spread(mean=fmean(scores), sd=stdev(scores) if len(scores) > 1 else None, seeds=len(scores))

@@ -150,6 +150,11 @@ class StudyRecord(Value):
     job: Ticket | None = None
     mlflow: MirrorState | None = None
 
+    @property
+    def allows_repeats(self) -> bool:
+        """A study of release 0.1.0 may try the same settings twice, and confirm both."""
+        return self.format == 1
+
     @classmethod
     def of(cls, attrs: Mapping[str, Any]) -> StudyRecord:
         members = {name.removeprefix(MEMBER): value for name, value in attrs.items() if name.startswith(MEMBER)}

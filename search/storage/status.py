@@ -57,6 +57,7 @@ class Status(Activity):
     driver: DriverProcess | None = None
     beat: float = 0.0  # Unix time of writing
     searched: float = 0.0  # the part of `elapsed` that counts against a time budget
+    width: int = 1  # networks that its workers train at once
     running: dict[int, tuple[int, float | None]] = {}  # by trial: epochs done, and the objective after them
 
     @property

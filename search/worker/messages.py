@@ -53,7 +53,7 @@ class Request:
     engines: frozenset[str] = frozenset()
     notes: frozenset[str] = frozenset()
     pace: float | None = None  # on a CPU, about how many seconds a network's epoch takes
-    slots: int = 1  # how many of its assignments train at once
+    slots: int | None = None  # how many of its assignments train at once, when it knows
     fatal: str | None = None
 
 

@@ -89,7 +89,15 @@ class Training:
         holding = list({*self._queue, *self._active, *reports})
         engines, notes = frozenset(self._pool.engines), self.notes
         return Request(
-            worker, holding, fits + fits // 4, list(reports.values()), epochs, engines, notes, self._pace, fits
+            worker,
+            holding,
+            fits + fits // 4,
+            list(reports.values()),
+            epochs,
+            engines,
+            notes,
+            self._pace,
+            fits if self._latest else None,
         )
 
     def apply(self, reply: Reply) -> None:

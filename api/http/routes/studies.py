@@ -85,7 +85,7 @@ async def delete_study(name: Name, service: Served) -> None:
 
 @router.post("/{name}/stop", responses=refusals(404, 409, 422), **_ACCEPTED)
 async def stop_study(name: Name, service: Served) -> Response:
-    """Its driver checkpoints the trials in flight and ends. A study that has already ended stays as it is."""
+    """The trials in flight keep their last checkpoints. A study that has already ended stays as it is."""
     await asyncio.to_thread(service.dispatcher.stop, (await service.snapshots.get(name, fresh=True)).study)
     return await _accepted(service, name)
 

@@ -6,6 +6,8 @@ from statistics import fmean
 import numpy as np
 import optuna
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from paceline.search.sampling import algorithms
 from tests.search.simulation import EPOCHS, Simulation, spec_of
@@ -69,6 +71,17 @@ def test_sampler_wastes_fewer_trials_than_tpe_under_pruning_and_with_a_choice():
         late(Simulation(study(n + 10, 30), annealing, 2, sampler=optuna.samplers.TPESampler(seed=n))) for n in range(4)
     )
     assert ours < theirs
+
+
+@given(st.integers(0, 10**6), st.integers(1, 4), st.uuids())
+def test_some_trial_always_completes(seed, trials, name):
+    def noise(assignment, epoch):
+        return {"val_loss": np.random.default_rng([assignment.seed, epoch]).random()}
+
+    simulation = Simulation(study(seed, trials, name=name.hex, scored_at="last"), noise).run()
+    counts = simulation.summary["counts"]
+    simulation.study.delete()
+    assert counts["complete"]
 
 
 def test_maximising_mirrors_minimising():

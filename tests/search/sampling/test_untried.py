@@ -10,7 +10,9 @@ from optuna.distributions import FloatDistribution, IntDistribution
 from paceline.models.errors import Unbuildable
 from paceline.search.errors import Conflict
 from paceline.search.spec import domains
+from paceline.search.spec.changes import continued
 from paceline.search.spec.study_spec import SpecError
+from paceline.search.studies import Studies
 from tests.search.simulation import Simulation, bowl, spec_of
 
 NETS = """
@@ -42,6 +44,22 @@ def test_finite_space_is_used_up_without_a_repeat_across_a_restart(sampler):
     trials = Simulation(spec).run().trials
     points = {(t.params["eta"], round(t.params["p_s"], 9), t.params.get("augment_strength")) for t in trials}
     assert len(trials) == len(points) == 2 * 4 * 3
+
+
+@pytest.mark.parametrize("sampler", ["tpe", "grid"])
+def test_every_whole_number_of_a_log_range_is_tried_whatever_is_enqueued_or_reordered(sampler):
+    params, first = {"width": {"low": 1, "high": 8, "log": True}, "p_s": [0.5, 1]}, {"width": 2, "p_s": 1}
+    more = {"sampler": sampler, "budget": {"trials": 99}, "baseline": first, "enqueue": [first]}
+    Simulation(spec_of(params, **more)).run(steps=3)
+    stored = Studies().admit(spec_of(dict(reversed(params.items())), **more)).spec
+    spec = continued(stored, spec_of(dict(reversed(params.items())), **more))
+    assert len({tuple(sorted(trial.params.items())) for trial in Simulation(spec).run().trials}) == 16
+
+
+def test_a_new_parameter_is_a_change_even_if_it_is_null(own):
+    Simulation(own({"dim": [12, 16]}))
+    with pytest.raises(Conflict, match=r"params\.options"):
+        Simulation(own({"dim": [12, 16], "options": None}))
 
 
 def test_choice_may_be_a_list_or_a_mapping(own):

@@ -4,7 +4,9 @@ from collections import Counter
 import pytest
 
 from paceline.models.sresnet import SResNetModel, SResNetParams
+from paceline.search.driver.progress import Progress
 from paceline.search.errors import StudyFailed
+from paceline.search.storage.status import Status
 from tests.search.simulation import EPOCHS, Simulation, spec_of
 
 HEADS = SResNetModel().heads(SResNetParams())
@@ -118,3 +120,11 @@ def test_time_budget_covers_the_confirmation_and_the_refit(seconds, slots):
     again = Simulation(spec, slots=slots)
     again.coordinator.clock.elapsed = simulation.coordinator.clock.elapsed
     assert not again.run().given
+
+
+def test_timed_study_that_is_resumed_keeps_its_time_to_search():
+    spec = spec_of(budget={"time": 100}, confirm={}, pruner="none", sampler="random")
+    first = Simulation(spec, slots=16).run(steps=62)
+    first.study.set_status(Status(**Progress(first.coordinator, Status()).figures()).ended("stopped"))
+    Simulation(spec, slots=16).run(steps=1)
+    assert not first.study.record().out_of_time
