@@ -18,8 +18,7 @@ def main():
     options = parser.parse_args()
     tenth = options.trials // 10
     # The budget lies beyond the last trial timed, so that the cohort is full to the end.
-    # This early pruning leaves a trial about 25 epochs, as in the targets.
-    spec = usps_spec(f"budget.trials={options.trials + 2 * SLOTS}", "pruner=asha", "grace=10")
+    spec = usps_spec(f"budget.trials={options.trials + 2 * SLOTS}")
     training = simulated_training(spec, SLOTS, lottery)
     print(f"One simulated worker with {SLOTS} slots reports after every epoch. Only the coordinator is timed.")
     print(f"{'trials':>7} {'ms a trial':>11} {'starts/s':>9} {'epochs/s':>9}")

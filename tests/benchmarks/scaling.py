@@ -147,7 +147,7 @@ def throwaway_postgres():
 
 def _spec():
     """Rungs at epochs 5 and 15 of 48 leave a trial 12 epochs on average."""
-    return usps_spec(f"name=scaling-{uuid4().hex}", "params.epochs=48", "pruner=asha", "grace=5", "budget={time: 1d}")
+    return usps_spec(f"name=scaling-{uuid4().hex}", "params.epochs=48", "grace=5", "budget={time: 1d}")
 
 
 def measure(name, location, options):

@@ -19,7 +19,7 @@ from paceline.search.spec.parsing import read_spec
 from tests.benchmarks.peers import HAS_BF16
 
 ROOT = Path(__file__).parents[2]
-UNPRUNED = ("confirm=none", "pruner=none", "baseline={}")
+UNPRUNED = ("confirm=none", "pruner=none", "scored_at=last", "baseline={}")
 SERVERS = ("PACELINE_STORAGE", "PACELINE_STORE", "PACELINE_DEVICE", "MLFLOW_TRACKING_URI", "RAY_ADDRESS")
 OWN_PARAMS = {
     "eta": {"low": 0.003, "high": 0.1, "log": True},
@@ -55,7 +55,12 @@ def own(name, title, cpu, gpu):
 
 
 CASES = {
-    "digits": Case("S-ResNet, 8 layers, digits", "digits", ("confirm=none", "pruner=asha"), {"cpu": Size(3, 12, 32)}),
+    "digits": Case(
+        "S-ResNet, 8 layers, digits",
+        "digits",
+        ("confirm=none", "pruner=asha", "scored_at=last"),
+        {"cpu": Size(3, 12, 32)},
+    ),
     "usps-short": Case("S-ResNet, 54 layers, USPS", "usps", UNPRUNED, {"cpu": Size(2, 2, 2)}),
     "mlp": own("mlp", "MLP", Size(2, 10, 32), Size(10, 20, 1024, 72, 72)),
     "cnn": own("cnn", "CNN", Size(2, 6, 16), Size(10, 20, 1024, 72, 72)),
