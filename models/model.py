@@ -4,12 +4,13 @@ Specs are checked without torch, so a subclass imports it inside the methods tha
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from paceline.models.data.dataset import Schema
 from paceline.models.errors import InputError
+from paceline.models.metrics import BUILT_IN
 from paceline.models.params import Params
 
 if TYPE_CHECKING:
@@ -115,6 +116,13 @@ class Model[P: Params](ABC):
             return {"val_error": (outputs - targets).square().mean().sqrt().item()}
         wrong = (outputs > 0) != targets.bool() if targets.dim() > 1 else outputs.argmax(-1) != targets
         return {"val_error": int(wrong.sum()) / wrong.numel()}
+
+    def scores(self, outputs: Tensor, targets: Tensor, wanted: Iterable[str]) -> dict[str, float]:
+        """`score`, and those of the built-in metrics that are wanted and that the model has no version of."""
+        own = self.score(outputs, targets)
+        return own | {
+            name: BUILT_IN[name].compute(outputs, targets) for name in wanted if name in BUILT_IN and name not in own
+        }
 
     def heads(self, params: P) -> tuple[str, ...]:
         """The heads that confirmation chooses among, the preferred first (see `heads`)."""

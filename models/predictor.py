@@ -1,7 +1,7 @@
 """A study's winner, ready to use: the ensemble of its refit seeds, on the CPU."""
 
 import math
-import statistics
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,13 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from paceline.models import checksums, registry
+from paceline.models import checksums, figures, registry
 from paceline.models.activity import beat
 from paceline.models.data.dataset import Schema, Split
 from paceline.models.data.loading import conform
 from paceline.models.engine import State
 from paceline.models.errors import InputError
-from paceline.models.model import Model
+from paceline.models.model import METRICS, Model
 from paceline.models.params import Params
 from paceline.models.training import heads, svm
 from paceline.models.training.subsets import Scaling
@@ -55,9 +55,9 @@ class _Network:
         module.load_state_dict(state)
         self._module = module.eval()
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, with_head: bool) -> Tensor:
         x = self._inputs.apply(x)
-        if self._svm is not None:
+        if with_head and self._svm is not None:
             return svm.decide(self._module.features(x), self._svm)
         return self._targets.invert(self._module(x)) if self._targets else self._module(x)
 
@@ -82,25 +82,47 @@ class Predictor:
             return (outputs > 0).astype(np.int64)
         return outputs if self.schema.regression else np.array(self.schema.classes)[outputs.argmax(1)]
 
-    def evaluate(self, split: Split) -> dict[str, Any]:
-        """The error (for regression, RMSE) of each member and of their ensemble, as plain JSON values."""
+    def predict_proba(self, x: Any) -> np.ndarray:
+        """The probability of each of `schema.classes` [N, classes]. An SVM has none, so they are the softmax's."""
+        if self.schema.regression:
+            raise InputError("a regression has no probabilities")
+        logits = self._ensemble(self._outputs(conform(x, self.schema), with_head=False), with_head=False).double()
+        return (logits.sigmoid() if self.schema.multilabel else logits.softmax(1)).numpy()
+
+    def evaluate(self, split: Split, objective: str = "val_error", known: np.ndarray | None = None) -> dict[str, Any]:
+        """The error (for regression, RMSE) of each member and of their ensemble, and the objective, as JSON values.
+
+        Given the `known` targets, each figure has a trivial one beside it: that of always predicting their mean.
+        """
         outputs, targets = self._outputs(split.x), torch.tensor(split.y)
-        ensemble = self._ensemble(outputs)
-        errors = [heads.error(self.model, own, targets) for own in outputs]
-        report = {
-            "mean": statistics.fmean(errors),
-            "sd": statistics.stdev(errors) if len(errors) > 1 else None,
-            "seeds": len(errors),
-            "diverged": len(self.members) - len(errors),
-            "errors": errors,
-            "ensemble": heads.error(self.model, ensemble, targets),
-            "metrics": {name: float(value) for name, value in self.model.score(ensemble, targets).items()},
+        ensemble, constant = self._ensemble(outputs), None if known is None else figures.constant(known, self.schema)
+        error, predicted = partial(heads.error, self.model), ensemble.argmax(1)
+        report = figures.describe(error, outputs, ensemble, targets, constant) | {
+            "diverged": len(self.members) - len(outputs),
+            "errors": [error(own, targets) for own in outputs],
+            "metrics": {
+                name: float(value) for name, value in self.model.scores(ensemble, targets, [objective]).items()
+            },
         }
+        if measure := self._measure(objective):
+            if self.head != heads.SOFTMAX and objective == "val_loss":
+                outputs = self._outputs(split.x, with_head=False)
+                ensemble = self._ensemble(outputs, with_head=False)
+            described = figures.describe(measure, outputs, ensemble, targets, constant)
+            report["objective"] = {"name": objective.removeprefix("val_")} | described
         if self.schema.task == "classification":
             count = self.schema.outputs
-            confusion = torch.bincount(targets * count + ensemble.argmax(1), minlength=count**2).view(count, count)
+            confusion = torch.bincount(targets * count + predicted, minlength=count**2).view(count, count)
             report |= {"confusion": confusion.tolist(), "classes": list(self.schema.classes)}
         return report
+
+    def _measure(self, objective: str) -> figures.Measure | None:
+        """None where the error already tells it: a regression's loss is in standardised units."""
+        if objective == "val_loss" and not self.schema.regression:
+            return lambda outputs, targets: self.model.loss(outputs, targets).item()
+        if objective in METRICS:
+            return None
+        return lambda outputs, targets: self.model.scores(outputs, targets, [objective])[objective]
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -129,13 +151,13 @@ class Predictor:
             raise InputError(f"{folder}: cannot load the model: {error}") from error
 
     @torch.no_grad()
-    def _outputs(self, x: np.ndarray) -> Tensor:
+    def _outputs(self, x: np.ndarray, with_head: bool = True) -> Tensor:
         """[members, N, outputs]"""
         outputs = torch.empty(len(self._networks), len(x), self.schema.outputs)
         for first in range(0, len(x), CHUNK_ROWS):
             beat()
             chunk = torch.from_numpy(np.array(x[first : first + CHUNK_ROWS], np.float32))
-            part = torch.stack([network(chunk) for network in self._networks]).float()
+            part = torch.stack([network(chunk, with_head) for network in self._networks]).float()
             sound = chunk.isfinite().flatten(1).all(1) & part.isfinite().all(2).all(0)
             if not sound.all():
                 row = first + int(sound.int().argmin()) + 1
@@ -143,10 +165,10 @@ class Predictor:
             outputs[:, first : first + CHUNK_ROWS] = part
         return outputs
 
-    def _ensemble(self, outputs: Tensor) -> Tensor:
+    def _ensemble(self, outputs: Tensor, with_head: bool = True) -> Tensor:
         """Softmax heads average their probabilities, given back as logits. Others average their outputs."""
         if self.schema.multilabel:
             return outputs.double().sigmoid().mean(0).logit(1e-15).float()
-        if self.head == heads.SOFTMAX and not self.schema.regression:
+        if (self.head == heads.SOFTMAX or not with_head) and not self.schema.regression:
             return outputs.log_softmax(2).logsumexp(0) - math.log(len(outputs))
         return outputs.mean(0)

@@ -126,12 +126,20 @@ def _rerun(args: argparse.Namespace) -> int:
 
 
 def _predict(args: argparse.Namespace) -> int:
+    from paceline.api.cells import inert
     from paceline.models.data.loading import read_inputs
     from paceline.search.results.result import load
 
     with redirect_stdout(sys.stderr):
         model = load(args.name).model
-        predictions = model.predict(read_inputs(args.file, model.schema))
+        predictions = (model.predict_proba if args.proba else model.predict)(read_inputs(args.file, model.schema))
+    if args.proba:
+        import csv
+
+        table = csv.writer(sys.stdout, lineterminator="\n")
+        table.writerow(map(inert, model.schema.classes))
+        table.writerows([f"{share:.7g}" for share in row] for row in predictions.tolist())
+        return 0
     rows = predictions.reshape(len(predictions), -1).astype(str)
     print("\n".join(",".join(row) for row in rows))
     return 0
@@ -176,6 +184,7 @@ def _parser() -> argparse.ArgumentParser:
     show = command("show", _show, "Show a study's result")
     rerun = command("rerun", _rerun, "Train one trial again from its recorded settings and seed")
     predict = command("predict", _predict, "Print the winner's labels for a file, one per line")
+    predict.add_argument("--proba", action="store_true", help="print a CSV of each class's probability instead")
     for subparser in (run, doctor, listing, show):
         subparser.add_argument("--json", action="store_true", help="print only JSON on standard output")
     for subparser in (show, rerun, predict):

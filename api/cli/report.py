@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from paceline.search.results.summary import Scored, Summary, summarise
-from paceline.search.storage.record import DataReading, Origin, Spread
+from paceline.search.storage.record import DataReading, Origin, Spread, TestFigure
 from paceline.search.studies import Studies
 
 if TYPE_CHECKING:
@@ -29,6 +29,8 @@ def figure(name: str, value: Any, task: str | None = None) -> str:
     if name in ("val_error", "test_error") and task != "regression":
         return f"{100 * value:.2f}%"
     if name == "parameters":
+        return f"{value:,.0f}"
+    if isinstance(value, float) and 1e4 <= abs(value) < 1e12:
         return f"{value:,.0f}"
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
@@ -80,6 +82,22 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names if len(names) <= 24 else [*names[:16], f"and {len(names) - 16:,} more"])
 
 
+def _test_figures(summary: Summary) -> list[tuple[str, str, TestFigure]]:
+    """Each with its label and its metric's name, the objective's first."""
+    if not summary.winner:
+        return []
+    error, own = summary.winner.test_error, summary.winner.test_error.objective
+    figures = [(own.name, "", own)] if own else []
+    return [*figures, ("RMSE" if summary.task == "regression" else "error", "test_error", error)]
+
+
+def _tested(name: str, test: TestFigure, task: str | None) -> str:
+    text = f"{_spread(name, test, task)}; ensemble {figure(name, test.ensemble, task)}"
+    if test.interval:
+        text += f" (95% interval {' to '.join(figure(name, end, task) for end in test.interval)})"
+    return text if test.trivial is None else f"{text}; trivial model {figure(name, test.trivial, task)}"
+
+
 def describe(summary: Summary) -> str:
     task, best, objective = summary.task, summary.best, summary.objective[0]
     rows = [("Study", f"{summary.name}: {summary.state}" + (f" ({summary.reason})" if summary.reason else ""))]
@@ -102,10 +120,7 @@ def describe(summary: Summary) -> str:
             rows.append(("Weights", f"{'the mean over' if winner.averaged else 'at the end of'} epoch {winner.epoch}"))
         if winner.heads:
             rows.append(("Head", winner.head))
-        test, label = winner.test_error, "Test RMSE" if task == "regression" else "Test error"
-        rows.append(
-            (label, f"{_spread('test_error', test, task)}; ensemble {figure('test_error', test.ensemble, task)}")
-        )
+        rows += [(f"Test {label}", _tested(name, test, task)) for label, name, test in _test_figures(summary)]
     if summary.edges and summary.state == "finished":
         ends = ", ".join(f"params.{name}.{end}" for name, end in summary.edges.items())
         advice = "To look further, widen that, raise the budget, and run the study again: it keeps its trials"
@@ -152,11 +167,13 @@ def comparison(found: Comparison) -> str:
 def overview(summaries: list[Summary]) -> str:
     if not summaries:
         return "No studies yet. Try: paceline run digits"
-    rows = [("NAME", "STATE", "TRIALS", "BEST", "TEST ERROR")]
+    rows = [("NAME", "STATE", "TRIALS", "BEST", "TEST")]
     for summary in summaries:
         best, objective, task = summary.best, summary.objective[0], summary.task
         score = f"{objective} {figure(objective, best.value, task)}" if best else "-"
-        test = figure("test_error", summary.winner and summary.winner.test_error.mean, task)
+        test = (
+            ", ".join(f"{label} {figure(name, one.mean, task)}" for label, name, one in _test_figures(summary)) or "-"
+        )
         rows.append((summary.name, summary.state, str(sum(summary.counts.values())), score, test))
     return "\n".join(_table(rows))
 

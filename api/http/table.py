@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
+from paceline.api.cells import inert
 from paceline.api.http.schemas import TrialRow
 from paceline.models.errors import nearest
 from paceline.search.spec.study_spec import SpecError
@@ -63,10 +64,5 @@ def _date(unix: float | None) -> str | None:
 
 def _lines(rows: list[list[Any]]) -> bytes:
     text = io.StringIO()
-    csv.writer(text).writerows(map(_inert, cells) for cells in rows)
+    csv.writer(text).writerows(map(inert, cells) for cells in rows)
     return text.getvalue().encode(errors="replace")
-
-
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would run text that begins like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell

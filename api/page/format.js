@@ -4,6 +4,7 @@ export function value(x) {
   if (x == null) return NOTHING;
   if (typeof x !== "number") return typeof x === "object" ? JSON.stringify(x) : String(x);
   if (Number.isInteger(x)) return x.toLocaleString("en");
+  if (Math.abs(x) >= 1e4 && Math.abs(x) < 1e12) return Math.round(x).toLocaleString("en");
   return Math.abs(x) < 1e-3 || Math.abs(x) >= 1e4 ? x.toExponential(2) : x.toPrecision(4);
 }
 
@@ -18,6 +19,13 @@ export function spread(study, name, figures) {
   const mean = metric(study, name, figures.mean);
   if (figures.sd == null) return mean;
   return `${mean} ± ${mean.endsWith("%") ? metric(study, name, figures.sd) : figures.sd.toPrecision(2)}`;
+}
+
+/** The winner's test figures as [label, metric, figures], the objective's first. */
+export function tested({ best, task }) {
+  const error = [task === "regression" ? "RMSE" : "error", "test_error", best?.test_error];
+  const own = best?.test_error?.objective;
+  return own ? [[own.name, "", own], error] : [error];
 }
 
 export function duration(seconds) {

@@ -2,7 +2,9 @@ import { get, poll } from "./api.js";
 import { bar, fill, h, pill } from "./dom.js";
 import * as format from "./format.js";
 
-const HEADINGS = ["Study", "State", "Progress", "Trials", "Best", "Test error", "Time", "Created"];
+const tested = (study) =>
+  format.tested(study).map(([label, name, test]) => `${test ? `${label} ` : ""}${format.spread(study, name, test)}`).join(", ");
+const HEADINGS = ["Study", "State", "Progress", "Trials", "Best", "Test", "Time", "Created"];
 
 function cells(study) {
   const { best, name, objective, spec } = study;
@@ -14,7 +16,7 @@ function cells(study) {
     h("td.progress", null, bar(study.progress, study.state), note(left)),
     h("td.number", null, format.trialCount(study)),
     h("td.number", null, format.metric(study, objective[0], best?.value), note(objective[0])),
-    h("td.number", null, format.spread(study, "test_error", best?.test_error)),
+    h("td.number", null, tested(study)),
     h("td.number", null, format.duration(study.elapsed || null)),
     h("td.number.muted", null, format.date(study.created)),
   ];

@@ -7,9 +7,14 @@ function tile(name, figure, note) {
   return h("div.card.tile", null, h("h2", null, name), h("p.figure", null, figure), h("p.note", null, note || " "));
 }
 
+function details(study, name, { seeds, ensemble, interval, trivial }) {
+  const show = (x) => format.metric(study, name, x);
+  const range = interval ? ` (${interval.map(show).join(" to ")})` : "";
+  return `${seeds} seeds · ensemble ${show(ensemble)}${range}${trivial == null ? "" : ` · trivial ${show(trivial)}`}`;
+}
+
 export function tiles(study) {
   const { best, counts, objective } = study;
-  const test = best?.test_error;
   const running = study.state === "running";
   const states = Object.entries(counts).filter(([, count]) => count);
   const rate = running ? study.rate : study.epochs / study.elapsed;
@@ -18,11 +23,9 @@ export function tiles(study) {
   return [
     tile("Trials", format.trialCount(study), states.map(([state, count]) => `${format.value(count)} ${state}`).join(" · ")),
     tile(`Best ${objective[0]}`, format.metric(study, objective[0], best?.value), best && `trial ${best.number}`),
-    tile(
-      study.task === "regression" ? "Test RMSE" : "Test error",
-      format.spread(study, "test_error", test),
-      test ? `${test.seeds} seeds · ensemble ${format.metric(study, "test_error", test.ensemble)}` : awaited,
-    ),
+    ...format
+      .tested(study)
+      .map(([label, name, test]) => tile(`Test ${label}`, format.spread(study, name, test), test ? details(study, name, test) : awaited)),
     tile(
       "Epochs a second",
       rate > 0 && isFinite(rate) ? rate.toFixed(rate < 100 ? 1 : 0) : "–",

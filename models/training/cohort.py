@@ -48,6 +48,7 @@ class Cohort:
         self.model, self.data, self.slots = model, data, slots
         self.engine = engine or model.engine(like.params, data.schema, slots, data.device)
         self.graphed = self.engine.capturable and data.device.type == "cuda"
+        self.metrics: Collection[str] = ()  # to compute besides the model's own
         self.members: dict[int, Member] = {}
         self.epochs: dict[int, int] = {}  # completed, by slot
 
@@ -200,5 +201,5 @@ class Cohort:
                 loss = self.model.loss(outputs, targets)
             metrics[slot]["val_loss"] = loss.item()
             if not diverged(metrics[slot]):  # a user's metric need not cope with NaN
-                metrics[slot] |= self.model.score(outputs, targets)
+                metrics[slot] |= self.model.scores(outputs, targets, self.metrics)
         return metrics

@@ -55,9 +55,15 @@ class Pool:
     """A job is one member, or one for each fold. Every job trains an epoch in every round, so none can starve."""
 
     def __init__(
-        self, model: Model[Any], data: DeviceData, slots: int | None = None, deaths: Shelf | None = None
+        self,
+        model: Model[Any],
+        data: DeviceData,
+        slots: int | None = None,
+        deaths: Shelf | None = None,
+        metrics: Collection[str] = (),
     ) -> None:
         self._model, self._data, self._slots = model, data, slots
+        self._metrics = metrics
         self.selector = Selector(model, data, deaths)
         self._groups: dict[Hashable, _Group] = {}
         self._group_of: dict[str, _Group] = {}
@@ -143,6 +149,7 @@ class Pool:
             self.notes.update(selection.notes)
             option = self.selector.options(like)[-1] if key in self._demoted else selection.option
             group.cohort = self.selector.cohort(like, slots, option)
+            group.cohort.metrics = self._metrics
         for job in group.jobs.values():
             if not job.slots:
                 starts = zip(job.members, job.states, strict=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 from paceline.models.data.dataset import Schema
 from paceline.models.errors import InputError, Unbuildable
+from paceline.models.metrics import BUILT_IN
 from paceline.models.model import MAX_PARAMETERS, Model
 from paceline.models.params import Params
 from paceline.search.checks.user_process import Died
@@ -30,6 +31,10 @@ def check(space: Space, schema: Schema, call: Call = here, legacy: bool = False)
 
     A network that cannot be built or that crashes is left to its trials, as long as another one works.
     """
+    for name in space.spec.metrics:
+        if name not in space.model.metrics and BUILT_IN[name].regression != schema.regression:
+            field = "objective" if name in space.spec.objective else "constraints"
+            raise SpecError((field, f"{name} does not suit this data, whose task is {schema.task}"))
     deaths: dict[str, Died] = {}
     refusals: dict[str, InputError] = {}
     worked = False

@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from paceline.models import metrics
 from paceline.search.errors import Conflict
-from paceline.search.spec.study_spec import Range, StudySpec
+from paceline.search.spec.study_spec import STORED, Range, StudySpec
 
 _ABSENT = "(not given)"
 
@@ -14,7 +15,7 @@ def from_storage(content: Mapping[str, Any]) -> StudySpec:
     """Studies of release 0.1.0 lack `scored_at` and `confirm.racing`, and get the values that match its rules."""
     confirm = content.get("confirm")
     rules = {"confirm": {"racing": False} | confirm} if isinstance(confirm, dict) else {}
-    return StudySpec.model_validate({"scored_at": "last", **content, **rules})
+    return StudySpec.model_validate({"scored_at": "last", **content, **rules}, context=STORED)
 
 
 def continued(stored: StudySpec, new: StudySpec) -> StudySpec:
@@ -22,6 +23,8 @@ def continued(stored: StudySpec, new: StudySpec) -> StudySpec:
     rules = {name: getattr(stored, name) for name in ("pruner", "scored_at") if name not in new.model_fields_set}
     if stored.confirm and new.confirm and "racing" not in new.confirm.model_fields_set:
         rules["confirm"] = new.confirm.model_copy(update={"racing": stored.confirm.racing})
+    if set(stored.maximize) <= set(new.maximize) <= {*stored.maximize, *metrics.BUILT_IN}:
+        rules["maximize"] = stored.maximize  # a user's metric may have had the name before a built-in one did
     order = [name for name in stored.params | new.params if name in new.params]  # a grid depends on it
     return new.model_copy(update=rules | {"params": {name: new.params[name] for name in order}})
 

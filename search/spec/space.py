@@ -10,6 +10,7 @@ from optuna.trial import Trial
 from pydantic import ValidationError
 
 from paceline.models.errors import InputError, nearest
+from paceline.models.metrics import BUILT_IN
 from paceline.models.model import Model
 from paceline.models.params import Params
 from paceline.search.spec import domains
@@ -149,10 +150,10 @@ class Space:
             return  # each is valid alone; a trial that meets such a combination fails with the cause
 
     def _check_metrics(self) -> None:
-        spec = self.spec
+        spec, metrics = self.spec, {*self.model.metrics, *BUILT_IN}
         for field, names, known in (
-            ("objective", spec.objective, self.model.metrics),
-            ("constraints", spec.constraints, self.model.metrics),
+            ("objective", spec.objective, metrics),
+            ("constraints", spec.constraints, metrics),
             ("maximize", spec.maximize, spec.objective),
         ):
             for name in names:

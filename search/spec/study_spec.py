@@ -19,12 +19,15 @@ from pydantic import (
     StrictStr,
     Tag,
     ValidationError,
+    ValidationInfo,
     model_validator,
 )
 
 from paceline.models.data.source import BuiltIn, Files
 from paceline.models.errors import InputError, nearest
+from paceline.models.metrics import BUILT_IN as BUILT_IN_METRICS
 
+STORED = "stored"  # the context in which a spec from the storage is validated
 MAX_TRIALS = 100_000
 NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$"
 
@@ -186,7 +189,7 @@ class StudySpec(Section):
     params: dict[str, Parameter] = Field({}, max_length=100, description="A value fixes, a range or a list searches")
     objective: Objectives = ["val_loss"]
     scored_at: Literal["best", "last"] = Field("best", description="The epoch whose metrics are a trial's")
-    maximize: list[str] = Field([], max_length=4, description="Objectives of which more is better")
+    maximize: list[str] = Field([], max_length=4, description="Your own objectives of which more is better")
     constraints: dict[str, Limit] = Field({}, max_length=16, description="Limits on metrics that a winner must meet")
     sampler: Literal["tpe", "gp", "cmaes", "qmc", "random", "grid", "nsga2"] = "tpe"
     pruner: Literal["auto", "asha", "hyperband", "median", "none"] = "auto"
@@ -199,6 +202,21 @@ class StudySpec(Section):
     confirm: Confirmation = Confirm()
     resources: Resources = Resources()
     seed: int = Field(0, ge=0, lt=2**31)
+
+    @model_validator(mode="after")
+    def _built_in_directions(self, info: ValidationInfo) -> Self:
+        """A stored spec already lists all that it maximises."""
+        if info.context != STORED:
+            more = [
+                name for name in self.objective if name in BUILT_IN_METRICS and BUILT_IN_METRICS[name].more_is_better
+            ]
+            vars(self)["maximize"] = [*dict.fromkeys([*self.maximize, *more])]
+        return self
+
+    @property
+    def metrics(self) -> list[str]:
+        """Those that it names."""
+        return [*dict.fromkeys([*self.objective, *self.constraints])]
 
     def sign(self, objective: str) -> int:
         """The factor that makes less of an objective better."""
@@ -217,7 +235,7 @@ class StudySpec(Section):
 
 def parse_spec(content: Any) -> StudySpec:
     try:
-        return StudySpec.model_validate(content)
+        return content if isinstance(content, StudySpec) else StudySpec.model_validate(content)
     except ValidationError as error:
         raise SpecError(*problems(error, StudySpec)) from None
 

@@ -7,6 +7,7 @@ from statistics import fmean, stdev
 
 from scipy.special import stdtrit
 
+from paceline.models.metrics import BUILT_IN
 from paceline.search.spec.space import Space
 from paceline.search.spec.study_spec import StudySpec
 from paceline.search.storage.record import Leader, MemberResult, RunnerUp, Selection, Spread, finite
@@ -38,6 +39,8 @@ def contenders(table: list[Standing]) -> list[Trial]:
 def select(space: Space, table: list[Standing]) -> Selection:
     winner, leaders = table[0], [Leader(number=one.trial.number, **dict(one.spread)) for one in table]
     names = space.model.heads(space.params(winner.trial.params))
+    if space.spec.objective[0] in BUILT_IN:  # heads are compared by their error, which is not what is asked for
+        names = names[:1]
     errors = _means([member.heads for member in winner.members])
     heads = {name: errors.get(name, math.inf) for name in names} if len(names) > 1 else {}
     return Selection(

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from paceline.models import checksums
 from paceline.models.data.dataset import Schema, Split
 from paceline.models.model import Model
@@ -28,7 +30,10 @@ def test_and_export(study: Study, problem: Problem, winner: Trial, head: str, ke
         problem.call(_export, space.model, values, problem.dataset.schema, head, contents, folder)
         (store / f"model-{winner.number}").upload(folder)
         study.set("test_reads", study.record().test_reads + 1)  # first, so that no read goes uncounted
-        return TestError(**map_leaves(problem.call(_evaluate, folder, problem.read_test()), float, finite))
+        report = problem.call(_evaluate, folder, problem.read_test(), space.spec.objective[0], problem.dataset.y)
+    if None in map_leaves([report.get("objective", {}).get(key, 0) for key in ("mean", "ensemble")], float, finite):
+        del report["objective"]  # such as an AUC, where the test split has one class
+    return TestError(**map_leaves(report, float, finite))
 
 
 def _export(
@@ -40,7 +45,7 @@ def _export(
     Predictor(model, model.params(**values), schema, head, members).save(folder)
 
 
-def _evaluate(folder: Path, test: Split) -> dict[str, Any]:
+def _evaluate(folder: Path, test: Split, objective: str, known: np.ndarray) -> dict[str, Any]:
     from paceline.models.predictor import Predictor
 
-    return Predictor.load(folder).evaluate(test)
+    return Predictor.load(folder).evaluate(test, objective, known)

@@ -82,12 +82,24 @@ class RunnerUp(Leader):
     within_noise: bool = Field(description="Whether a t-test at the 5% level cannot tell it from the winner")
 
 
-class TestError(Spread):
-    """Of the refitted seeds on the test split: a fraction, or the RMSE for regression."""
+class TestFigure(Spread):
+    """Of the refitted seeds on the test split."""
 
+    ensemble: float
+    interval: list[float] | None = omitted("The ensemble's 95% interval, from resampling the test rows")
+    trivial: float | None = omitted("The figure of always predicting the training targets' mean, or class shares")
+
+
+class TestObjective(TestFigure):
+    name: str = Field(examples=["auc"])
+
+
+class TestError(TestFigure):
+    """A fraction, or the RMSE for regression."""
+
+    objective: TestObjective | None = omitted("The first objective, unless the error already tells it")
     diverged: int = Field(0, description="Further seeds, which have no error to report")
     errors: list[float] = Field([], description="Each seed's")
-    ensemble: float
     metrics: dict[str, float | None] = Field({}, description="Of the ensemble")
     classes: list[Any] | None = omitted("The labels, in the order of `confusion`")
     confusion: list[list[int]] | None = omitted("Of the ensemble. Rows are true labels")

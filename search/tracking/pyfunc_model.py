@@ -21,6 +21,8 @@ class Winner(PythonModel):
         self, context: PythonModelContext, model_input: np.ndarray, params: dict[str, Any] | None = None
     ) -> Any:
         """Takes a data frame as well. MLflow warns of a type hint that names both."""
+        if (params or {}).get("proba"):
+            return self._predictor.predict_proba(model_input)
         return self._predictor.predict(model_input)
 
 

@@ -119,6 +119,8 @@ def of_study(summary: Summary, beat: float) -> Record:
         figures |= {f"best_{name}": value for name, value in (best.metrics if best else {}).items()}
         if test := best and best.test_error:
             figures |= {"test_error": test.mean, "test_error_sd": test.sd, "test_error_ensemble": test.ensemble}
+            if own := test.objective:
+                figures |= {f"test_{own.name}": own.mean, f"test_{own.name}_ensemble": own.ensemble}
     trials = sum(summary.counts.values())
     return Record(
         name=summary.name,

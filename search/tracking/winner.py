@@ -14,7 +14,7 @@ from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 from mlflow.models import ModelSignature
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-from mlflow.types import ColSpec, TensorSpec
+from mlflow.types import ColSpec, ParamSchema, ParamSpec, TensorSpec
 from mlflow.types import Schema as Columns
 from mlflow.types.schema import AnyType
 from pydantic import TypeAdapter
@@ -114,8 +114,9 @@ def _signature(schema: Schema) -> ModelSignature:
         inputs = Columns([ColSpec(AnyType(), name) for name in schema.columns])
     else:  # rows may come with or without the training file's row numbers
         inputs = Columns([TensorSpec(np.dtype(np.float32), (-1, -1) if schema.skipped else (-1, *schema.input_shape))])
-    if schema.multilabel:
-        return ModelSignature(inputs, Columns([TensorSpec(np.dtype(np.int64), (-1, schema.outputs))]))
     if schema.regression:
         return ModelSignature(inputs, Columns([TensorSpec(np.dtype(np.float32), (-1, schema.targets))]))
-    return ModelSignature(inputs, Columns([TensorSpec(np.dtype(np.array(schema.classes).dtype.type), (-1,))]))
+    labels = TensorSpec(np.dtype(np.array(schema.classes).dtype.type), (-1,))
+    if schema.multilabel:
+        labels = TensorSpec(np.dtype(np.int64), (-1, schema.outputs))
+    return ModelSignature(inputs, Columns([labels]), ParamSchema([ParamSpec("proba", "boolean", False)]))

@@ -61,7 +61,9 @@ class Training:
         self._spec, self._model, self._schema, self._store = spec, model, dataset.schema, store
         self._checkpoints = store and store / "checkpoints"
         data = DeviceData(dataset, model.scaling, device, store and store / "shared")
-        self._pool = Pool(model, data, spec.resources.cohort, store and store / "shared" / f"deaths-{name}")
+        self._pool = Pool(
+            model, data, spec.resources.cohort, store and store / "shared" / f"deaths-{name}", spec.metrics
+        )
         self._timing = device.type == "cpu"
         self._pace: float | None = None
         self._queue: dict[str, _Run] = {}

@@ -47,6 +47,17 @@ def test_softmax_ensemble_averages_probabilities(cohort, split):
     assert predictor_of(cohort).predict(split.x).tolist() == [trained.NAMES[index] for index in expected]
 
 
+@pytest.mark.parametrize("head", ["softmax", "svm@0.01"])
+def test_probabilities_and_the_test_loss_are_the_softmaxs_whatever_the_head(cohort, split, head):
+    rows = cohort.subset(0).validation.expand(cohort.slots, -1)
+    expected = cohort.evaluate(cohort.engine.predict, rows)[:2].softmax(2).mean(0).numpy()
+    predictor = predictor_of(cohort, head)
+    assert predictor.predict_proba(split.x) == pytest.approx(expected, abs=1e-4)
+    loss = predictor.evaluate(split, "val_loss", np.arange(10))["objective"]
+    assert loss["ensemble"] == pytest.approx(-np.log(expected[np.arange(len(split.y)), split.y]).mean(), rel=1e-3)
+    assert (loss["name"], loss["trivial"]) == ("loss", pytest.approx(np.log(10)))
+
+
 def test_regression_predicts_in_the_users_units(tmp_path):
     (cohort, metrics), split = trained.regressor(), trained.validation(trained.table())
     predictor_of(cohort).save(tmp_path)

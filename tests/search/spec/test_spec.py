@@ -9,6 +9,7 @@ from paceline.models import registry
 from paceline.models.data.dataset import Schema
 from paceline.models.errors import InputError
 from paceline.search.checks import preflight
+from paceline.search.spec.changes import continued, extends, from_storage
 from paceline.search.spec.parsing import PRESETS, parse_text, read_spec
 from paceline.search.spec.space import Space
 from paceline.search.spec.study_spec import SpecError, StudySpec, parse_spec
@@ -118,3 +119,10 @@ def test_any_value_in_any_field_is_accepted_or_refused_by_name(field, value):
         Space(spec, registry.find(spec.model))
     except InputError as error:
         assert field in str(error)
+
+
+def test_built_in_metrics_know_their_direction_but_a_stored_study_keeps_its_own():
+    spec = parse_spec({"name": "a", "data": "digits", "objective": ["val_mae", "val_auc"]})
+    assert [*map(spec.sign, spec.objective)] == [1, -1]
+    stored = from_storage(spec.model_dump() | {"maximize": []})
+    assert continued(stored, spec).sign("val_auc") == 1 and not extends(stored, spec)

@@ -37,6 +37,7 @@ def test_each_result_is_registered_once_and_predicts_as_the_winner_does(client, 
     assert model.metadata.signature.inputs.inputs[0].shape == (-1, 1, 8, 8)
     labels = model.predict(test.x.astype(np.float32))
     assert labels.tolist() == predictor.predict(test.x).tolist() and len(set(labels)) == 10
+    assert model.predict(test.x.astype(np.float32), {"proba": True}) == pytest.approx(predictor.predict_proba(test.x))
 
     folder = Path(parent.info.artifact_uri.removeprefix("file://"))
     assert not list(folder.rglob("*.pkl"))
