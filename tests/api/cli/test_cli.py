@@ -1,8 +1,10 @@
+import io
 import json
 import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 
@@ -102,6 +104,8 @@ def test_two_studies_run_side_by_side_on_users_tables(tmp_path, capsys):
         assert one.result()["best"]["test_error"]["classes"] == ["blue", "red"]
         assert other.result()["best"]["test_error"]["mean"] < 50
     assert output(capsys, "predict", "colour", tmp_path / "new.csv").split() == ["red", "blue"]
+    shares = pd.read_csv(io.StringIO(output(capsys, "predict", "colour", tmp_path / "new.csv", "--proba")))
+    assert list(shares.idxmax(axis=1)) == ["red", "blue"] and list(shares.sum(axis=1)) == pytest.approx([1, 1])
     predicted = output(capsys, "predict", "price", tmp_path / "new.csv").split()
     assert list(map(float, predicted)) == pytest.approx([50_200, 50_800], abs=80)
     assert_mirrored(one.study)
