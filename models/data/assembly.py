@@ -7,16 +7,16 @@ import numpy as np
 from paceline.models.data import labels
 from paceline.models.data.columns import row_counters
 from paceline.models.data.dataset import Dataset, Reading, Schema, Split
-from paceline.models.data.part import Part, by_index, compact, layout, reshape
+from paceline.models.data.part import COUNTER, Part, by_index, compact, layout, reshape
 from paceline.models.data.source import Files
-from paceline.models.data.splits import content_keys, content_order, hold_out, repeats, strata
+from paceline.models.data.splits import content_keys, content_order, hold_out, strata, together
 from paceline.models.errors import InputError, nearest
 
-COUNTER, CONSTANT = "it numbers the rows", "it never varies in training"
+CONSTANT = "it never varies in training"
 
 
 def assemble(parts: dict[str, Part], source: Files, legacy: bool) -> tuple[Dataset, Split]:
-    left_out = dict.fromkeys(parts["train"].passed_over, COUNTER)
+    left_out = dict(parts["train"].left_out)
     if not legacy:
         parts, counters = _without_counters(parts, source)
         left_out |= dict.fromkeys(counters, COUNTER)
@@ -29,16 +29,18 @@ def assemble(parts: dict[str, Part], source: Files, legacy: bool) -> tuple[Datas
     rows = {split: content_order(keys[split], ys[split]) for split in parts}
     if len({x.dtype for x in xs.values()}) > 1:
         keys = {split: content_keys(x.astype(np.float32)) for split, x in xs.items()}
-    share = source.validation
+    share, named = source.validation, {split: part.groups for split, part in parts.items() if part.groups is not None}
     for split in ("test", "validation"):
         if split not in parts:
             pool, testing = rows["train"], split == "test"
-            groups = None if legacy else repeats(keys["train"][pool])
+            groups = None if legacy else together(keys["train"][pool], named["train"][pool] if named else None)
             held = hold_out(strata(ys["train"][pool]), source.test if testing else share, 3 - len(rows), groups)
             if not held.any():
-                raise InputError(f"{train.where}: too few of its rows differ to split them; bring splits of your own")
+                cause = "its groups are too few, or too large," if named else "too few of its rows differ"
+                raise InputError(f"{train.where}: {cause} to split them; bring splits of your own")
             rows["train"], rows[split] = pool[~held], pool[held]
             xs[split], ys[split], keys[split] = xs["train"], ys["train"], keys["train"]
+            named |= {split: named["train"]} if named else {}
             share /= 1 - source.test  # both are shares of the whole file
 
     size = len(rows["train"])
@@ -50,13 +52,20 @@ def assemble(parts: dict[str, Part], source: Files, legacy: bool) -> tuple[Datas
     test_x = xs["test"][rows["test"]].astype(np.result_type(x, xs["test"]), copy=False)
 
     keys = {split: keys[split][own] for split, own in rows.items()}
-    groups = None if legacy else repeats(np.concatenate([keys["train"], keys["validation"]]))
+    named = {split: names[rows[split]] for split, names in named.items()}
+    groups = None if legacy else together(_trained_on(keys), _trained_on(named) if named else None)
     if schema.columns:
         constant = x[:size].min(0) == x[:size].max(0)
         left_out |= {name: CONSTANT for name, same in zip(schema.columns, constant.ravel(), strict=False) if same}
     used = tuple(name for name in schema.columns if name not in left_out)
     sizes = {split: len(rows[split]) for split in ("train", "validation", "test")}
-    reading = Reading(train.labels, used, left_out, sizes, _overlaps(keys))
+    reading = Reading(
+        train.labels,
+        used,
+        left_out,
+        sizes,
+        _overlaps(keys, "are also trained on") + _overlaps(named, "are of groups that are trained on"),
+    )
     return Dataset(schema, x, y, size, groups, reading), Split(test_x, ys["test"][rows["test"]])
 
 
@@ -98,11 +107,17 @@ def _labelled(
     return schema, ys
 
 
-def _overlaps(keys: dict[str, np.ndarray]) -> tuple[str, ...]:
-    seen = {"validation": keys["train"], "test": np.concatenate([keys["train"], keys["validation"]])}
-    counts = {split: int(np.isin(keys[split], others).sum()) for split, others in seen.items()}
+def _trained_on(by_split: dict[str, np.ndarray]) -> np.ndarray:
+    return np.concatenate([by_split["train"], by_split["validation"]])
+
+
+def _overlaps(keys: dict[str, np.ndarray], fault: str) -> tuple[str, ...]:
+    seen = {"validation": keys["train"], "test": _trained_on(keys)} if keys else {}
+    counts = {
+        split: sum(map(set(others.tolist()).__contains__, keys[split].tolist())) for split, others in seen.items()
+    }
     return tuple(
-        f"{count:,} of the {len(keys[split]):,} {split} rows are also trained on, so the {split} figures are too good"
+        f"{count:,} of the {len(keys[split]):,} {split} rows {fault}, so the {split} figures are too good"
         for split, count in counts.items()
         if count
     )

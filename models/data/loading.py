@@ -123,6 +123,8 @@ def check_upload(path: Path, name: str | None = None) -> None:
 
 
 def _labelled(contents: Contents, source: Files, legacy: bool) -> dict[str, Part]:
+    if contents.format != "table" and (source.group or source.ignore):
+        raise InputError(f"data.{'group' if source.group else 'ignore'}: only a table has named columns")
     if contents.format == "arrays":
         return {split: arrays.labelled(files) for split, files in contents.splits.items()}
     if contents.format == "images":

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 
 import numpy as np
@@ -10,6 +10,8 @@ import numpy as np
 from paceline.models.data import limits
 from paceline.models.data.dataset import Schema
 from paceline.models.errors import InputError
+
+COUNTER = "it numbers the rows"
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,8 @@ class Part:
     locate: Callable[[int], str]  # names the file and row of a label
     schema: Schema  # only what the file itself says; the input shape is () unless it is certain
     labels: tuple[str, ...] = ()  # the names of a table's label columns
-    passed_over: tuple[str, ...] = ()  # and of those that are row numbers by their name
+    left_out: dict[str, str] = field(default_factory=dict)  # its other unused columns, each with the reason
+    groups: np.ndarray | None = None  # each row's text in the column `data.group`
 
 
 def compact(values: np.ndarray, locate: Callable[[int], str]) -> np.ndarray:

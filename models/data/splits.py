@@ -78,6 +78,20 @@ def content_order(keys: np.ndarray, y: np.ndarray) -> np.ndarray:
     return np.lexsort((*y.reshape(len(y), -1).T, keys))
 
 
+def together(keys: np.ndarray, names: np.ndarray | None) -> np.ndarray | None:
+    """Equal for rows that must not be parted, since they are linked by equal inputs or by their group's name."""
+    if names is None:
+        return repeats(keys)
+    from scipy.sparse import coo_array, csgraph
+
+    numbers: dict[str, int] = {}
+    groups = np.array([numbers.setdefault(name, len(numbers)) for name in names.tolist()])
+    inputs = np.unique(keys, return_inverse=True)[1]
+    size = inputs.max() + 1 + len(numbers)
+    links = coo_array((np.ones(len(keys), bool), (inputs, size - 1 - groups)), (size, size))
+    return csgraph.connected_components(links, directed=False)[1][inputs]
+
+
 def repeats(keys: np.ndarray) -> np.ndarray | None:
     """The keys as groups, if any of them repeats."""
     return keys if len(np.unique(keys)) < len(keys) else None

@@ -13,12 +13,12 @@ import pyarrow.compute as pc
 
 from paceline.models.data import limits
 from paceline.models.data.dataset import Schema
-from paceline.models.data.part import Part, compact, tidy
+from paceline.models.data.part import COUNTER, Part, compact, tidy
 from paceline.models.data.readers import delimited
 from paceline.models.data.readers.cells import Batch, Numbers, Table, texts
 from paceline.models.data.readers.files import File, reading
 from paceline.models.data.source import Files
-from paceline.models.errors import InputError
+from paceline.models.errors import InputError, nearest
 
 if TYPE_CHECKING:
     import pandas
@@ -52,10 +52,15 @@ def labelled(files: dict[str, File], source: Files, legacy: bool) -> dict[str, P
     parts: dict[str, Part] = {}
     named = [source.label] if isinstance(source.label, str) else source.label or []
     for split in sorted(files, key=lambda split: split != "train"):
-        table = open_table(files[split], named)
+        table = open_table(files[split], [*named, *source.ignore, *filter(None, [source.group])])
         labels = [_label(table, name) for name in named] or [_likely_label(table, source.task, legacy)]
         candidates = _candidates(table, source.keep)
-        features = [column for column in candidates if column not in labels]
+        training = split == "train"  # another split need not have the columns that are ignored
+        ignored = _named(table, source.ignore if training else [], "ignore")
+        group = _named(table, [source.group] if source.group else [], "group")
+        if set(labels) & {*ignored, *group}:
+            raise InputError("data.label: the label cannot also be in data.ignore or data.group")
+        features = [column for column in candidates if column not in (*labels, *ignored, *group)]
         if not features:
             raise InputError(f"{table.where} has no columns besides the label")
         if parts and parts["train"].schema.columns and table.names:
@@ -66,13 +71,31 @@ def labelled(files: dict[str, File], source: Files, legacy: bool) -> dict[str, P
         names = tuple(table.names[label] for label in labels) if table.names else tuple(named)
         part = _read(table, features, labels, source.task == "regression", Schema((), columns=columns, label=names[0]))
         used = {*candidates, *labels}
-        others = [
-            name or "(no name)"
-            for column, name in enumerate(table.names)
-            if column not in used and (name or column == 0)
-        ]
-        parts[split] = replace(part, labels=names, passed_over=tuple(others))
+        reasons = {
+            column: COUNTER for column, name in enumerate(table.names) if column not in used and (name or column == 0)
+        }
+        reasons |= dict.fromkeys(ignored, "it is in data.ignore") | dict.fromkeys(group, "it is data.group")
+        left_out = {table.names[column] or "(no name)": why for column, why in reasons.items()}
+        parts[split] = replace(part, labels=names, left_out=left_out, groups=_groups(table, *group) if group else None)
     return parts
+
+
+def _named(table: Table, names: list[str], key: str) -> list[int]:
+    known = {name.lower() for name in table.names}
+    for name in names:
+        if tidy(name).lower() not in known:
+            cause = nearest(name, table.names[:100]) if table.names else "it has no header"
+            raise InputError(f"data.{key}: {table.where} has no column {name!r}; {cause}")
+    return _by_name(table, [*map(tidy, names)])
+
+
+def _groups(table: Table, column: int) -> np.ndarray:
+    found = []
+    for rows, [cells] in table.batches([column]):
+        found.append(texts(pc.utf8_lower(pc.utf8_trim_whitespace(cells.cast(pa.string())))))
+        if (blank := found[-1] == "").any():
+            raise InputError(f"{table.locate(rows[blank.argmax()], column)}: the group is missing")
+    return np.concatenate(found)
 
 
 def inputs(table: Table, schema: Schema) -> np.ndarray:

@@ -146,3 +146,51 @@ def test_small_sparse_file_that_would_fill_the_memory_is_refused(tmp_path):
     (tmp_path / "wide.libsvm").write_text("".join(f"{row % 2} 1000000:{row}.5\n" for row in range(2000)))
     with pytest.raises(InputError, match=r"2,000 values would take 7\.5 GiB"):
         load(Files(path=str(tmp_path / "wide.libsvm")))
+
+
+def machines(seed):
+    """Column `a` tells the machine, and some readings of two machines are equal."""
+    random = np.random.default_rng(seed)
+    machine = random.integers(40, size=400)
+    table = pd.DataFrame({"a": machine + random.random(400).round(3) / 2, "b": random.random(400).round(3)})
+    table = table.assign(Machine=[f"M{number}" for number in machine], note="free text", label=machine % 2)
+    return pd.concat([table, table.iloc[:2].assign(Machine=["M38", "M39"])], ignore_index=True)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_groups_rows_share_a_split_and_a_fold_in_any_order_of_the_file(loaded, seed):
+    def of(x):
+        return set(x[:, 0].astype(int).tolist())
+
+    dataset, test = loaded(machines(seed), group="machine", ignore=["note"])
+    assert dataset.schema.columns == ("a", "b") and set(dataset.reading.left_out) == {"Machine", "note"}
+    parts = dataset.x[: dataset.train_size], dataset.x[dataset.train_size :], test().x
+    assert sum(len(of(part)) for part in parts) == 40 and not dataset.reading.notes
+    assert [len(part) for part in parts] == pytest.approx([281, 60, 60], abs=30)
+    for number in range(4):
+        train, validation = fold(dataset.y, 4, number, dataset.groups)
+        assert not of(dataset.x[train]) & of(dataset.x[validation])
+    again, _ = loaded(machines(seed).sample(frac=1, random_state=0), group="machine", ignore=["note"])
+    assert again.fingerprint == dataset.fingerprint and np.array_equal(again.groups, dataset.groups)
+
+
+def test_own_splits_that_share_a_group_are_noted(tmp_path):
+    table = machines(0).iloc[:400]
+    table.iloc[:300].to_csv(tmp_path / "train.csv", index=False)
+    table.iloc[300:].drop(columns="note").to_csv(tmp_path / "test.csv", index=False)
+    dataset, _ = load(Files(path=str(tmp_path), group="Machine", ignore=["note"]))
+    assert dataset.reading.notes[-1].startswith("100 of the 100 test rows are of groups that are trained on")
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "cause"),
+    [
+        ({}, {"group": "machin"}, "data.group.*did you mean Machine"),
+        ({}, {"group": "label"}, "the label cannot also be"),
+        ({"Machine": "M1"}, {"group": "Machine"}, "groups are too few"),
+        ({"Machine": ["M1"] * 401 + [" "]}, {"group": "Machine"}, "row 403, column 'Machine': the group is missing"),
+    ],
+)
+def test_groups_that_cannot_serve_are_refused(loaded, change, options, cause):
+    with pytest.raises(InputError, match=cause):
+        loaded(machines(0).assign(**change), ignore=["note"], **options)
