@@ -158,10 +158,10 @@ class Predictor:
             beat()
             chunk = torch.from_numpy(np.array(x[first : first + CHUNK_ROWS], np.float32))
             part = torch.stack([network(chunk, with_head) for network in self._networks]).float()
-            sound = chunk.isfinite().flatten(1).all(1) & part.isfinite().all(2).all(0)
+            sound = ~chunk.isinf().flatten(1).any(1) & part.isfinite().all(2).all(0)
             if not sound.all():
                 row = first + int(sound.int().argmin()) + 1
-                raise InputError(f"row {row}: no finite prediction; look for a missing, infinite or huge value in it")
+                raise InputError(f"row {row}: no finite prediction; look for an infinite or huge value in it")
             outputs[:, first : first + CHUNK_ROWS] = part
         return outputs
 

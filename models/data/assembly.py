@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from paceline.models.data import labels
+from paceline.models.data import encoding, labels
 from paceline.models.data.columns import row_counters
 from paceline.models.data.dataset import Dataset, Reading, Schema, Split
 from paceline.models.data.part import COUNTER, Part, by_index, compact, layout, reshape
@@ -55,16 +55,21 @@ def assemble(parts: dict[str, Part], source: Files, legacy: bool) -> tuple[Datas
     named = {split: names[rows[split]] for split, names in named.items()}
     groups = None if legacy else together(_trained_on(keys), _trained_on(named) if named else None)
     if schema.columns:
-        constant = x[:size].min(0) == x[:size].max(0)
+        constant = (x[:size].min(0) == x[:size].max(0)) | np.isnan(x[:size]).all(0)
         left_out |= {name: CONSTANT for name, same in zip(schema.columns, constant.ravel(), strict=False) if same}
     used = tuple(name for name in schema.columns if name not in left_out)
     sizes = {split: len(rows[split]) for split in ("train", "validation", "test")}
+    if read_as := schema.encoding:
+        columns = encoding.fit(read_as, x[:size])
+        x, test_x = (encoding.encode(own, read_as, columns, train.where) for own in (x, test_x))
+        schema = replace(schema, encoding=columns, input_shape=x.shape[1:])
+    notes = tuple(note for part in parts.values() for note in part.notes)
     reading = Reading(
         train.labels,
         used,
         left_out,
         sizes,
-        _overlaps(keys, "are also trained on") + _overlaps(named, "are of groups that are trained on"),
+        notes + _overlaps(keys, "are also trained on") + _overlaps(named, "are of groups that are trained on"),
     )
     return Dataset(schema, x, y, size, groups, reading), Split(test_x, ys["test"][rows["test"]])
 
@@ -78,13 +83,17 @@ def _without_counters(parts: dict[str, Part], source: Files) -> tuple[dict[str, 
     for name in source.keep:
         if name not in names:
             raise InputError(f"data.keep: {train.where} has no feature {name!r}; {nearest(name, names[:100])}")
-    skipped = [column for column in row_counters(train.x) if names[column] not in source.keep]
+    kinds = train.schema.encoding
+    counters = (column for column in row_counters(train.x) if not kinds or kinds[column].kind == "number")
+    skipped = [column for column in counters if names[column] not in source.keep]
     if not 0 < len(skipped) < len(names) or any(part.x.shape[1:] != train.x.shape[1:] for part in parts.values()):
         return parts, []
     columns = tuple(name for column, name in enumerate(train.schema.columns) if column not in skipped)
-    schema = replace(train.schema, columns=columns, skipped=tuple(skipped))
+    kinds = tuple(kind for column, kind in enumerate(kinds) if column not in skipped)
+    schema = replace(train.schema, columns=columns, skipped=tuple(skipped), encoding=kinds)
+    xs = {split: np.delete(part.x, skipped, 1) for split, part in parts.items()}
     return {
-        split: replace(part, x=compact(np.delete(part.x, skipped, 1), by_index(part.where)), schema=schema)
+        split: replace(part, x=xs[split] if kinds else compact(xs[split], by_index(part.where)), schema=schema)
         for split, part in parts.items()
     }, [names[column] for column in skipped]
 

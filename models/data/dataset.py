@@ -3,10 +3,21 @@
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
 Label = str | int | float | bool
+
+
+@dataclass(frozen=True)
+class Column:
+    """How one column of a table becomes inputs. See `encoding`."""
+
+    kind: Literal["number", "category", "date"] = "number"
+    categories: tuple[str, ...] = ()  # trimmed and in lower case. A blank cell is the category ""
+    date_format: str = ""
+    blanks: bool = False  # whether it has an input that marks its blank cells
 
 
 @dataclass(frozen=True)
@@ -23,6 +34,7 @@ class Schema:
     first_index: int | None = None  # of LIBSVM features
     skipped: tuple[int, ...] = ()  # the places, among the files' features, of columns that only number the rows
     multilabel: bool = False  # a row has any number of the classes
+    encoding: tuple[Column, ...] = ()  # one for each column, unless all of them held numbers and no blanks
 
     @property
     def task(self) -> str:
@@ -39,7 +51,7 @@ class Schema:
 
 @dataclass(frozen=True)
 class Split:
-    x: np.ndarray  # [rows, *input_shape], uint8 or float32, in the file's own units
+    x: np.ndarray  # [rows, *input_shape], uint8 or float32, in the file's own units; NaN for a blank
     y: np.ndarray  # [rows] int64 class indices, [rows, classes] int64 of 0 and 1, or [rows, targets] float32
 
 

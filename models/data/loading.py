@@ -66,6 +66,10 @@ def read_inputs(path: Path, schema: Schema) -> np.ndarray:
             from paceline.models.data.readers import tables
 
             x = tables.inputs(tables.open_table(files[0], columns=schema.columns, every_row=True), schema)
+            if schema.encoding:
+                return x
+        elif schema.encoding:
+            raise InputError(f"{path}: the model was trained on a table with text or blanks, and takes only tables")
         else:
             x = arrays.read(files[0]) if contents.format == "arrays" else libsvm.inputs(files[0], schema)
         return _conform(x, schema, files[0].where)
@@ -74,10 +78,18 @@ def read_inputs(path: Path, schema: Schema) -> np.ndarray:
 def conform(values: Any, schema: Schema) -> np.ndarray:
     """[rows, *input_shape], uint8 or float32, from rows in memory or from a single one. Named columns go by name."""
     where = "the input"
-    if (frame := _frame(values)) is not None:
+    frame = _frame(values)
+    if frame is None and schema.encoding:
+        import pandas
+
+        with reading(where):
+            frame = pandas.DataFrame(np.atleast_2d(np.asarray(values, object)))
+    if frame is not None:
         from paceline.models.data.readers import tables
 
         values = tables.inputs(tables.from_frame(frame, where), schema)
+        if schema.encoding:
+            return values
     with reading(where, TypeError):
         x = np.asarray(values)
         return _conform(x.astype(np.float64) if x.dtype.hasobject else x, schema, where)
@@ -123,8 +135,8 @@ def check_upload(path: Path, name: str | None = None) -> None:
 
 
 def _labelled(contents: Contents, source: Files, legacy: bool) -> dict[str, Part]:
-    if contents.format != "table" and (source.group or source.ignore):
-        raise InputError(f"data.{'group' if source.group else 'ignore'}: only a table has named columns")
+    if contents.format != "table" and (keys := [k for k in ("group", "ignore", "categorical") if getattr(source, k)]):
+        raise InputError(f"data.{keys[0]}: only a table has named columns")
     if contents.format == "arrays":
         return {split: arrays.labelled(files) for split, files in contents.splits.items()}
     if contents.format == "images":

@@ -25,6 +25,7 @@ class Part:
     schema: Schema  # only what the file itself says; the input shape is () unless it is certain
     labels: tuple[str, ...] = ()  # the names of a table's label columns
     left_out: dict[str, str] = field(default_factory=dict)  # its other unused columns, each with the reason
+    notes: tuple[str, ...] = ()
     groups: np.ndarray | None = None  # each row's text in the column `data.group`
 
 

@@ -19,6 +19,7 @@ class Files(BaseModel):
     classes: list[str] = Field([], description="Labels to take as they are written, such as NA, or both a and A")
     keep: list[str] = Field([], description="Columns to learn from although they look like row numbers")
     ignore: list[str] = Field([], description="Columns not to learn from")
+    categorical: list[str] = Field([], description="Columns to take as categories, whatever they hold")
     group: str | None = Field(None, description="A column whose equal values keep rows in one split and fold")
     shape: tuple[PositiveInt, ...] | None = Field(None, description="Image shape of flat rows of pixels")
     first_index: Literal[0, 1] | None = Field(None, description="Where LIBSVM feature indices start")

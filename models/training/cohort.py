@@ -173,7 +173,8 @@ class Cohort:
     def _inputs(self, rows: Tensor) -> Tensor:
         beat()
         x = self.data.x.index_select(0, rows.flatten()).unflatten(0, rows.shape)
-        return x.float().sub_(self._shift).div_(self._scale)
+        x = x.float().sub_(self._shift).div_(self._scale)
+        return x.nan_to_num_(0) if self.data.schema.encoding else x
 
     def _step(self) -> None:
         plans = self._order, self._rates, self._taken, self._keys

@@ -38,25 +38,26 @@ class Scaling:
         What never varies gets the scale `constant`. By default it is then always 0: nothing was learnt about it.
         """
         axes = [0, *range(2, values.dim())]
-        count, lows, highs = 0, [], []
-        origin = values[rows[:1]].double().mean(axes, keepdim=True)  # keeps the sum of squares well conditioned
-        total = squares = torch.zeros_like(origin)
+        lows, highs = [], []
+        origin = values[rows[:1]].double().mean(axes, keepdim=True).nan_to_num()  # keeps the squares well conditioned
+        count = total = squares = torch.zeros_like(origin)
         for chunk in rows.split(max(1, 2**21 // values[0].numel())):
             part = values[chunk].double() - origin
-            count += part.numel() // part.shape[1]
-            total, squares = total + part.sum(axes, keepdim=True), squares + part.square().sum(axes, keepdim=True)
-            lows.append(part.amin(axes, keepdim=True))
-            highs.append(part.amax(axes, keepdim=True))
+            count = count + part.isnan().logical_not().sum(axes, keepdim=True)
+            total, squares = total + part.nansum(axes, keepdim=True), squares + part.square().nansum(axes, keepdim=True)
+            lows.append(part.nan_to_num(math.inf).amin(axes, keepdim=True))
+            highs.append(part.nan_to_num(-math.inf).amax(axes, keepdim=True))
         if kind == "unit":
             shift = torch.cat(lows).amin(0, keepdim=True)
             scale = torch.cat(highs).amax(0, keepdim=True) - shift
         else:
             shift = total / count
             scale = (squares / count - shift.square()).clamp_min(0).sqrt()
-        return cls((shift + origin)[0].float(), torch.where(scale > 0, scale, constant)[0].float())
+        return cls((shift + origin)[0].nan_to_num(0, 0, 0).float(), torch.where(scale > 0, scale, constant)[0].float())
 
     def apply(self, values: Tensor) -> Tensor:
-        return (values - self.shift) / self.scale
+        """A blank, which is NaN, becomes 0."""
+        return ((values - self.shift) / self.scale).masked_fill(values.isnan(), 0)
 
     def invert(self, values: Tensor) -> Tensor:
         return values * self.scale.to(values.device) + self.shift.to(values.device)

@@ -112,6 +112,8 @@ def _signature(schema: Schema) -> ModelSignature:
     if schema.columns:
         # As doubles, MLflow would refuse the whole numbers of the very table that the model was trained on.
         inputs = Columns([ColSpec(AnyType(), name) for name in schema.columns])
+    elif schema.encoding:
+        inputs = Columns([ColSpec(AnyType()) for _ in schema.encoding])
     else:  # rows may come with or without the training file's row numbers
         inputs = Columns([TensorSpec(np.dtype(np.float32), (-1, -1) if schema.skipped else (-1, *schema.input_shape))])
     if schema.regression:

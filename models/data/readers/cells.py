@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from paceline.models.errors import InputError
 
 Batch = tuple[np.ndarray, list[pa.Array]]  # the rows' numbers in the file, and the columns asked for
+BLANKS = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-"])  # trimmed, in lower case
 GROUPED = r"^\s*[+-]?[1-9]\d{0,2}[.,]\d{3}\s*$"  # 1,234 and 1.234 may be decimals or thousands
 
 
@@ -30,6 +31,10 @@ class Table:
         return f"{where}, column {repr(self.names[column]) if self.names and self.names[column] else column + 1}"
 
 
+class NotNumbers(InputError):
+    """A column has a blank, or holds something else than numbers."""
+
+
 class Numbers:
     """Reads one table's numbers, and sees to it that they agree on their decimal mark."""
 
@@ -38,19 +43,21 @@ class Numbers:
         self._examples: dict[str, str] = {}  # by mark, the first cell that has it
         self._certain = {table.decimal}
 
-    def read(self, cells: pa.Array, rows: np.ndarray, column: int) -> np.ndarray:
+    def read(self, cells: pa.Array, rows: np.ndarray, column: int, blanks: bool = False) -> np.ndarray:
+        """With `blanks`, a blank cell is NaN."""
+
         def locate(index: int) -> str:
             return self._table.locate(rows[index], column)
 
         if pa.types.is_dictionary(cells.type):
             cells = cells.dictionary_decode()
         text = pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)
-        if (values := self._parse(cells, locate) if text else _cast(cells)) is None:
-            raise InputError(f"{locate(0)}: expected numbers, got {cells.type}")
-        if not (finite := np.abs(values) <= np.finfo(np.float32).max).all():
-            index = int(finite.argmin())
-            cause = "the value is missing" if np.isnan(values[index]) else f"{values[index]} is too large for float32"
-            raise InputError(f"{locate(index)}: {cause}")
+        if (values := self._parse(cells, locate) if text else to_floats(cells)) is None:
+            raise NotNumbers(f"{locate(0)}: expected numbers, got {cells.type}")
+        if (large := np.abs(values) > np.finfo(np.float32).max).any():
+            raise InputError(f"{locate(int(large.argmax()))}: {values[large.argmax()]} is too large for float32")
+        if not blanks and (blank := np.isnan(values)).any():
+            raise NotNumbers(f"{locate(int(blank.argmax()))}: the value is missing; fill it in or remove the row")
         return values
 
     def finish(self) -> None:
@@ -66,18 +73,13 @@ class Numbers:
             )
 
     def _parse(self, cells: pa.Array, locate: Callable[[int], str]) -> np.ndarray:
-        if (values := _cast(cells)) is None:
-            text = pc.utf8_lower(pc.utf8_trim_whitespace(cells))
-            for old, new in (",", "."), ("−", "-"), ("^true$", "1"), ("^false$", "0"):
-                text = pc.replace_substring_regex(text, old, new)
-            if (values := _cast(text)) is None:
-                index = bisect_left(range(len(text)), True, key=lambda index: _cast(text[: index + 1]) is None)
-                cell = cells[index].as_py().strip()
-                if cell.lower() in ("", "na", "n/a", "#n/a", "null", "none", "?", "-"):
-                    raise InputError(f"{locate(index)}: the value is missing; fill it in or remove the row")
-                raise InputError(
-                    f"{locate(index)}: {cell[:60]!r} is not a plain number; "
-                    "write it like -1234.5, with no unit or thousands separator, or remove the column"
+        if (values := to_floats(cells)) is None:
+            text = as_numbers(plain(cells))
+            if (values := to_floats(text)) is None:
+                index = bisect_left(range(len(text)), True, key=lambda index: to_floats(text[: index + 1]) is None)
+                raise NotNumbers(
+                    f"{locate(index)}: {cells[index].as_py().strip()[:60]!r} is not a plain number; write it like "
+                    "-1234.5, with no unit or thousands separator, or put the column in data.categorical or data.ignore"
                 )
         content = bytes(cells.buffers()[2] or b"")
         for mark in ",.":
@@ -90,13 +92,26 @@ class Numbers:
         return values
 
 
+def plain(cells: pa.Array) -> pa.Array:
+    """As trimmed text in lower case. A blank cell is null."""
+    text = pc.utf8_lower(pc.utf8_trim_whitespace(cells.cast(pa.string())))
+    return pc.if_else(pc.is_in(text, BLANKS), None, text)
+
+
+def as_numbers(text: pa.Array) -> pa.Array:
+    """`plain` cells, with numbers and booleans spelled as Arrow reads numbers."""
+    for old, new in (",", "."), ("−", "-"), ("^true$", "1"), ("^false$", "0"):
+        text = pc.replace_substring_regex(text, old, new)
+    return text
+
+
 def texts(cells: pa.Array) -> np.ndarray:
     """An array of str, in which equal cells share one object."""
     encoded = pc.fill_null(cells.cast(pa.string()), "").dictionary_encode()
     return np.array(encoded.dictionary.to_pylist(), object)[encoded.indices.to_numpy()]
 
 
-def _cast(cells: pa.Array) -> np.ndarray | None:
+def to_floats(cells: pa.Array) -> np.ndarray | None:
     try:
         return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     except pa.ArrowInvalid, pa.ArrowNotImplementedError:

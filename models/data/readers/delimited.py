@@ -121,7 +121,7 @@ def _find_start(rows: list[list[str]], expected: Collection[str], names: list[st
             sparse += [index] * bool(numbers)
             continue
         if 2 * len(numbers) + (len(cells) == width) <= len(filled):  # mostly words
-            if known:
+            if known - _recurring(rows, index):
                 return index, True
             if header is None or (len(rows[header]) != width == len(cells)):
                 header = index
@@ -136,7 +136,16 @@ def _find_start(rows: list[list[str]], expected: Collection[str], names: list[st
         if counting and set(filled).difference(numbers, *rows[index + 1 :]):
             return index, True
         return min([index, *sparse]), False
-    return header or 0, True
+    return header or 0, not _recurring(rows, header or 0)
+
+
+def _recurring(rows: list[list[str]], index: int) -> set[str]:
+    """The row's cells that come again further down their column, as values do and names do not."""
+    later = [cells for cells in rows[index + 1 :] if cells != rows[index] and len(cells) == len(rows[index])]
+    columns = [(own, below) for own, *below in zip(rows[index], *later, strict=True) if own]
+    if any(not NUMBER.fullmatch(own) and all(map(NUMBER.fullmatch, filter(None, below))) for own, below in columns):
+        return set()  # a word above numbers is a name
+    return {own for own, below in columns if own in below}
 
 
 def _parse(file: File, chunk: list[tuple[int, str]], delimiter: str, width: int, columns: list[int]) -> Batch:

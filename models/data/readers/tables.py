@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import repeat
 from math import prod
 from typing import TYPE_CHECKING
 
@@ -11,11 +13,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from paceline.models.data import limits
-from paceline.models.data.dataset import Schema
+from paceline.models.data import encoding, limits
+from paceline.models.data.dataset import Column, Schema
 from paceline.models.data.part import COUNTER, Part, compact, tidy
 from paceline.models.data.readers import delimited
-from paceline.models.data.readers.cells import Batch, Numbers, Table, texts
+from paceline.models.data.readers.cells import Batch, NotNumbers, Numbers, Table, texts
 from paceline.models.data.readers.files import File, reading
 from paceline.models.data.source import Files
 from paceline.models.errors import InputError, nearest
@@ -41,7 +43,8 @@ def open_table(
 def from_frame(frame: pandas.DataFrame, where: str) -> Table:
     def batches(columns: list[int]) -> Iterator[Batch]:
         with reading(where, pa.ArrowException):
-            arrays = [pa.array(frame.iloc[:, column]) for column in columns]
+            picked = (frame.iloc[:, column] for column in columns)
+            arrays = [pa.array(cells.astype("str") if cells.dtype == object else cells) for cells in picked]
         yield np.arange(len(frame)), [a.combine_chunks() if isinstance(a, pa.ChunkedArray) else a for a in arrays]
 
     names = tuple(tidy(str(name)) for name in frame.columns)
@@ -49,35 +52,80 @@ def from_frame(frame: pandas.DataFrame, where: str) -> Table:
 
 
 def labelled(files: dict[str, File], source: Files, legacy: bool) -> dict[str, Part]:
+    """A table of plain numbers is read in one pass. Any other is first surveyed, unless its rows are images."""
+    try:
+        return _labelled(files, source, legacy, mixed=bool(source.categorical))
+    except NotNumbers:
+        if legacy or source.shape or source.categorical:
+            raise
+    return _labelled(files, source, legacy, mixed=True)
+
+
+def _labelled(files: dict[str, File], source: Files, legacy: bool, mixed: bool) -> dict[str, Part]:
     parts: dict[str, Part] = {}
+    kinds: tuple[Column, ...] = ()
     named = [source.label] if isinstance(source.label, str) else source.label or []
     for split in sorted(files, key=lambda split: split != "train"):
         table = open_table(files[split], [*named, *source.ignore, *filter(None, [source.group])])
         labels = [_label(table, name) for name in named] or [_likely_label(table, source.task, legacy)]
-        candidates = _candidates(table, source.keep)
+        candidates = _candidates(table, [*source.keep, *source.categorical])
         training = split == "train"  # another split need not have the columns that are ignored
         ignored = _named(table, source.ignore if training else [], "ignore")
         group = _named(table, [source.group] if source.group else [], "group")
         if set(labels) & {*ignored, *group}:
             raise InputError("data.label: the label cannot also be in data.ignore or data.group")
         features = [column for column in candidates if column not in (*labels, *ignored, *group)]
+        unusable: dict[int, str] = {}
+        if mixed and training:
+            from paceline.models.data.readers.kinds import survey
+
+            found = survey(table, features, _named(table, source.categorical, "categorical"))
+            unusable = {column: kind for column, kind in found.items() if isinstance(kind, str)}
+            kinds = tuple(kind for kind in found.values() if isinstance(kind, Column))
+            features = [column for column in features if column not in unusable]
+            if unusable and not table.names:
+                column, why = unusable.popitem()
+                raise InputError(f"{table.where}, column {column + 1}: {why}. Remove it, or add a header")
         if not features:
-            raise InputError(f"{table.where} has no columns besides the label")
+            raise InputError(f"{table.where} has no columns to learn from besides the label")
+        if kinds and len(features) != len(kinds) and not table.names:
+            raise InputError(
+                f"{table.where} has {len(features):,} columns of features, but training has {len(kinds):,}"
+            )
         if parts and parts["train"].schema.columns and table.names:
             features = _by_name(table, parts["train"].schema.columns)
         if len(labels) > 1 and source.task == "classification":
             raise InputError("data.label: several columns need data.task: multilabel, or regression")
         columns = tuple(table.names[column] for column in features) if table.names else ()
         names = tuple(table.names[label] for label in labels) if table.names else tuple(named)
-        part = _read(table, features, labels, source.task == "regression", Schema((), columns=columns, label=names[0]))
+        schema = Schema((), columns=columns, label=names[0], encoding=kinds)
+        part = _read(table, features, labels, source.task == "regression", schema)
         used = {*candidates, *labels}
         reasons = {
             column: COUNTER for column, name in enumerate(table.names) if column not in used and (name or column == 0)
         }
-        reasons |= dict.fromkeys(ignored, "it is in data.ignore") | dict.fromkeys(group, "it is data.group")
+        reasons |= unusable | dict.fromkeys(ignored, "it is in data.ignore") | dict.fromkeys(group, "it is data.group")
         left_out = {table.names[column] or "(no name)": why for column, why in reasons.items()}
         parts[split] = replace(part, labels=names, left_out=left_out, groups=_groups(table, *group) if group else None)
+        if source.task != "multilabel":
+            parts[split] = _without_unlabelled(parts[split])
     return parts
+
+
+def _without_unlabelled(part: Part) -> Part:
+    """A word such as NA may be a class, so among classes only an empty cell counts."""
+    blank = np.isnan(part.y).any(1) if part.y.ndim > 1 else np.array([not text.strip() for text in part.y])
+    if blank.all():
+        raise InputError(f"{part.where}: no row has a label")
+    if not blank.any():
+        return part
+    kept = np.flatnonzero(~blank)
+    first = part.locate(int(blank.argmax()))
+    note = f"{blank.sum():,} of {len(blank):,} rows have no label and are left out, such as {first}"
+    groups = None if part.groups is None else part.groups[kept]
+    return replace(
+        part, x=part.x[kept], y=part.y[kept], groups=groups, locate=lambda row: part.locate(kept[row]), notes=(note,)
+    )
 
 
 def _named(table: Table, names: list[str], key: str) -> list[int]:
@@ -99,7 +147,7 @@ def _groups(table: Table, column: int) -> np.ndarray:
 
 
 def inputs(table: Table, schema: Schema) -> np.ndarray:
-    features, width = _candidates(table), prod(schema.input_shape)
+    features, width = _candidates(table), len(schema.encoding) or prod(schema.input_shape)
     numbered = table.names == tuple(map(str, range(table.width)))
     if schema.columns and table.names and (not numbered or set(schema.columns) <= set(table.names)):
         features = _by_name(table, schema.columns)
@@ -118,27 +166,22 @@ def inputs(table: Table, schema: Schema) -> np.ndarray:
                 f"{table.where} has {len(features):,} columns of features, but the model takes {width:,}"
                 + ("; if one holds labels, name it label in a header" if len(features) == width + 1 else "")
             )
-    return _read(table, features, [], False, schema).x
+    if not schema.encoding:
+        return _read(table, features, [], False, schema).x
+    if len(features) > len(schema.encoding):
+        features = [column for place, column in enumerate(features) if place not in schema.skipped]
+    return encoding.encode(_read(table, features, [], False, schema).x, schema.encoding, schema.encoding, table.where)
 
 
 def check(file: File) -> None:
-    table, count, numeric = open_table(file), 0, False
+    table, count = open_table(file), 0
     if table.width < 2:
         raise InputError(f"{file.where} is not a table with a label and at least one feature")
-    for rows, columns in table.batches(_candidates(table)):
+    for rows, _ in table.batches(_candidates(table)):
         count += len(rows)
         limits.check_size(file.where, count, table.width - 1)
-        numeric = numeric or any(map(_holds_numbers, columns))
-    if not numeric:
-        raise InputError(f"{file.where} holds no rows of numbers")
-
-
-def _holds_numbers(cells: pa.Array) -> bool:
-    if pa.types.is_nested(cells.type):
-        return False
-    return bool(
-        pc.any(pc.match_substring_regex(cells.cast(pa.string()), r"(?i)^\s*([-+.,\d]+(e|\s*$)|true|false)")).as_py()
-    )
+    if count < 3:
+        raise InputError(f"{file.where} holds too few rows to be a table")
 
 
 def _parquet(content: bytes, file: File) -> Table:
@@ -230,6 +273,10 @@ def _some(names: Collection[str]) -> str:
     return ", ".join(shown if len(shown) <= 12 else [*shown[:8], "...", *shown[-3:]])
 
 
+def _locate(table: Table, rows: np.ndarray, column: int, index: int) -> str:
+    return table.locate(rows[index], column)
+
+
 def _read(table: Table, features: list[int], labels: list[int], regression: bool, schema: Schema) -> Part:
     if twice := [name for name, count in Counter(schema.columns).items() if count > 1]:
         raise InputError(f"{table.where} has more than one column named {_some(twice)}")
@@ -242,15 +289,27 @@ def _read(table: Table, features: list[int], labels: list[int], regression: bool
         count += len(rows)
         limits.check_size(table.where, count, len(features))
         x = np.empty((len(features), len(rows)), np.float32)
-        for values, column, cells in zip(x, features, arrays, strict=False):
-            values[:] = numbers.read(cells, rows, column)
-        xs.append(np.ascontiguousarray(compact(x, table.locate).T))
+        for values, column, cells, kind in zip(x, features, arrays, schema.encoding or repeat(Column()), strict=False):
+            if kind.kind == "number":
+                values[:] = numbers.read(cells, rows, column, blanks=bool(schema.encoding)) + 0
+            else:
+                from paceline.models.data.readers import kinds
+
+                values[:] = kinds.read(cells, kind, partial(_locate, table, rows, column))
+        x[np.isnan(x)] = np.nan  # so that equal rows have equal bytes
+        xs.append(np.ascontiguousarray((x if schema.encoding else compact(x, table.locate)).T))
         lines.append(rows)
         if labels:
             own, margins = arrays[len(features) :][: len(labels)], arrays[len(features) + len(labels) :]
             if regression or len(labels) > 1:
                 ys.append(
-                    np.stack([numbers.read(cells, rows, label) for cells, label in zip(own, labels, strict=True)], 1)
+                    np.stack(
+                        [
+                            numbers.read(cells, rows, label, regression)
+                            for cells, label in zip(own, labels, strict=True)
+                        ],
+                        1,
+                    )
                 )
             else:
                 ys.append(texts(own[0]))

@@ -99,7 +99,7 @@ def test_unusable_contents_are_named(tmp_path, members, message):
 
 def test_upload_is_called_by_its_own_name(tmp_path):
     (tmp_path / "stored").write_text("Dear reader, hello.\nGoodbye, then.\n")
-    with pytest.raises(InputError, match=r"^letter\.csv holds no rows of numbers"):
+    with pytest.raises(InputError, match=r"^letter\.csv holds too few rows"):
         check_upload(tmp_path / "stored", "letter.csv")
     refused(tmp_path / "absent.csv", "absent.csv: there is no such file")
 

@@ -75,12 +75,8 @@ def test_table_without_a_header_needs_the_labels_place(table):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CLEAN.replace("3.25", ""), "row 5, column 'size': the value is missing"),
-        (CLEAN.replace("3.25", "nan"), "row 5, column 'size': the value is missing"),
-        (CLEAN.replace("0.25,0,a", ",,a"), "row 2, column 'size': the value is missing"),
         (CLEAN.replace("3.25", "1e99"), "row 5, column 'size': 1e.99 is too large"),
         ("Title\n\n" + CLEAN.replace("-3", "deep"), "row 7, column 'depth': 'deep' is not a plain number"),
-        (CLEAN.replace("-3,b", "-3,"), "row 5: the label is missing"),
         (CLEAN.replace("-3,b", "-3"), "row 5: 2 cells"),
         (CLEAN.replace("-7,b", "-7,b,1"), "row 9: 4 cells"),
         (CLEAN.replace("-3,b", '-3,"b'), "row 5: a quotation mark"),
@@ -136,7 +132,11 @@ def test_parquet_categories_are_labels_and_its_gaps_are_named(tmp_path, table):
     assert loaded(path).fingerprint == loaded(table(CLEAN)).fingerprint
     frame.assign(depth=frame.depth.where(frame.depth != -3)).to_parquet(path)
     with pytest.raises(InputError, match=r"row 3 .*column 'depth': the value is missing"):
-        loaded(path)
+        read_inputs(path, loaded(table(CLEAN)).schema)
     frame.assign(depth=[[1, 2]] * 8).to_parquet(path)
     with pytest.raises(InputError, match="a column of its own"):
         loaded(path)
+
+
+def test_label_column_may_be_named_like_one_of_its_values(table):
+    assert loaded(table(CLEAN.replace("label", "y").replace(",a", ",y"))).schema.classes == ("b", "y")
