@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 BUILT_IN = {"digits": builtin.digits, "usps": builtin.usps, "mnist": builtin.mnist}
 # What an upload's name may end with.
 SUFFIXES = (
-    *(".npz", ".csv", ".tsv", ".txt", ".parquet", ".pq", ".libsvm", ".svm", ".svmlight"),
+    *(".npz", ".csv", ".tsv", ".txt", ".parquet", ".pq", ".arff", ".libsvm", ".svm", ".svmlight"),
     *(".zip", ".gz", ".bz2", ".xz"),
 )
 

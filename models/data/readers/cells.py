@@ -23,6 +23,7 @@ class Table:
     batches: Callable[[list[int]], Iterator[Batch]]
     decimal: str = "."  # the mark that is usual with its delimiter
     counting: str = ""  # a note on how rows are numbered
+    categorical: frozenset[int] = frozenset()  # columns that the file itself declares to hold categories
 
     def locate(self, row: int, column: int | None = None) -> str:
         where = f"{self.where}, row {row}{self.counting}"

@@ -23,7 +23,7 @@ LABEL_WORDS = {"y", "label", "labels", "target", "targets", "idx1"}
 CLASS_NAMES = {"names", "classes"}  # of an array that only describes the others
 MAX_DATA_FILES = 100
 MAX_FIGURES = 6  # this few images beside as many other files only illustrate them
-FORMATS = "npz, IDX, LIBSVM, CSV, Parquet, or images with one folder per class"
+FORMATS = "npz, IDX, LIBSVM, CSV, Parquet, ARFF, or images with one folder per class"
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def _format(file: File) -> Format:
         raise InputError(f"{file.where} looks like a pickle, which could run code; expected {FORMATS}")
     if b"\0" in head[:512] and not head.startswith((b"PAR1", b"\xff\xfe", b"\xfe\xff")):
         raise InputError(f"{file.where} is in no known format; expected {FORMATS}")
-    named = re.search(r"\.(libsvm|svm|svmlight|csv|tsv|parquet)(\.\w+)?$", file.name.lower())
+    named = re.search(r"\.(libsvm|svm|svmlight|csv|tsv|parquet|arff)(\.\w+)?$", file.name.lower())
     if named:
         return "libsvm" if "svm" in named[1] else "table"
     sparse = re.search(rb"(?m)^([^\s#]{1,256}[ \t]+)?(qid:\d+ )?\d{1,20}:[-+.\deE]{1,64}(\s|$)", head)

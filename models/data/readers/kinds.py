@@ -14,7 +14,7 @@ from paceline.models.data.readers.cells import Table, as_numbers, plain, to_floa
 from paceline.models.errors import InputError
 
 MOSTLY = 0.8  # a column with this share of numbers is one of numbers, and its other cells are faults
-FEW = 20  # unless it has only this many values, each five times over on average, such as 0, 1, 2 and 3+
+FEW = 50  # unless it has only this many values, each five times over on average, such as 0, 1, 2 and 3+
 NUMERIC = r"^[-+(]?\p{Sc}? ?-?\d[\d.' ]*(e[-+]?\d+)? ?[%\p{Sc})]?$"  # with the units and separators that are refused
 DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d|\d\d?[-/. ](\d\d?|[a-z]{3,9})[-/. ]\d\d|[a-z]{3,9}\.? \d\d?,? \d{4})"
 ISO = "ISO8601"

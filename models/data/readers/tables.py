@@ -1,4 +1,4 @@
-"""CSV, Parquet and data frames: which column is the label, and which are features."""
+"""CSV, Parquet, ARFF and data frames: which column is the label, and which are features."""
 
 import re
 from collections import Counter
@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from paceline.models.data import encoding, limits
 from paceline.models.data.dataset import Column, Schema
 from paceline.models.data.part import COUNTER, Part, compact, tidy
-from paceline.models.data.readers import delimited
+from paceline.models.data.readers import arff, delimited
 from paceline.models.data.readers.cells import Batch, NotNumbers, Numbers, Table, texts
 from paceline.models.data.readers.files import File, reading
 from paceline.models.data.source import Files
@@ -35,8 +35,10 @@ def open_table(
     file: File, labels: Collection[str] = (), columns: tuple[str, ...] = (), every_row: bool = False
 ) -> Table:
     with file.open() as stream:
-        if stream.read(4) == b"PAR1":
-            return _parquet(b"PAR1" + stream.read(), file)
+        if (head := stream.read(2**16)).startswith(b"PAR1"):
+            return _parquet(head + stream.read(), file)
+    if arff.START.match(head):
+        return arff.table(file)
     return delimited.table(file, {name.lower() for name in (*LABELS, *columns, *map(tidy, labels))}, columns, every_row)
 
 
@@ -76,10 +78,10 @@ def _labelled(files: dict[str, File], source: Files, legacy: bool, mixed: bool) 
             raise InputError("data.label: the label cannot also be in data.ignore or data.group")
         features = [column for column in candidates if column not in (*labels, *ignored, *group)]
         unusable: dict[int, str] = {}
-        if mixed and training:
+        if training and (mixed or table.categorical & {*features}):
             from paceline.models.data.readers.kinds import survey
 
-            found = survey(table, features, _named(table, source.categorical, "categorical"))
+            found = survey(table, features, {*_named(table, source.categorical, "categorical"), *table.categorical})
             unusable = {column: kind for column, kind in found.items() if isinstance(kind, str)}
             kinds = tuple(kind for kind in found.values() if isinstance(kind, Column))
             features = [column for column in features if column not in unusable]

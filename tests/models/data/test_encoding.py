@@ -83,6 +83,20 @@ def test_parquet_and_a_file_without_a_header_give_the_same_data(save, tmp_path):
     assert loaded(save(TABLE.drop(columns="customer"), header=False), label="last").fingerprint == expected
 
 
+def test_arff_gives_the_data_of_the_same_csv_and_its_nominal_numbers_are_categories(save, tmp_path):
+    table = TABLE.drop(columns="customer").replace("red", "it's red, dark").assign(member=TABLE.member.astype(int))
+    kinds = ["real", "{a, b}", "{0,1}", 'date "yyyy-MM-dd"', "string", "{yes, no}"]
+    head = "".join(f"@ATTRIBUTE '{name}'\t{kind}\r\n" for name, kind in zip(table, kinds, strict=True))
+    rows = table.to_csv(header=False, index=False, na_rep="?").replace('"it\'s red, dark"', " 'it\\'s red, dark' ")
+    (tmp_path / "table.arff").write_text(f"% A comment, with 1:2\n\n@relation made-up\n{head}\n@data\n% more\n{rows}")
+    check_upload(tmp_path / "table.arff")
+    dataset, expected = loaded(tmp_path / "table.arff"), loaded(save(table), categorical=["member"])
+    assert (dataset.fingerprint, dataset.schema) == (expected.fingerprint, expected.schema)
+    (tmp_path / "table.arff").write_text(f"@relation short\n{head}@data\n1,2\n")
+    with pytest.raises(InputError, match="row 9: 2 cells, where there are 6"):
+        loaded(tmp_path / "table.arff")
+
+
 def test_rows_without_a_label_are_left_out_and_counted(save):
     dataset = loaded(save(TABLE.assign(label=TABLE.label.where(TABLE.index >= 3))))
     assert (
