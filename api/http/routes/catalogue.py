@@ -15,7 +15,7 @@ router = APIRouter(tags=["catalogue"])
 
 @router.post("/datasets", status_code=201, responses=refusals(400, 413, 422))
 def upload_dataset(file: UploadFile, service: Served) -> Upload:
-    """Checks and stores one file: a table (CSV, Parquet or ARFF), an `.npz`, LIBSVM text, or a zip of images or IDX files."""
+    """Checks and stores one file: a table, an `.npz`, LIBSVM text, or a zip of images or IDX files."""
     return keep_upload(service.studies.store, file.filename or "", file.file.read())
 
 
