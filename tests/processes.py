@@ -21,7 +21,7 @@ def tiny_spec(params=(), **changes):
     searched = {"eta": {"low": 0.02, "high": 0.3, "log": True}, "p_s": {"low": 0, "high": 1}}
     fixed = {"depth": 4, "width": 4, "dense": 16, "epochs": 3}
     base = {"name": "tiny", "data": "digits", "budget": {"trials": 4}, "confirm": {"top": 2, "seeds": 2}}
-    return base | {"params": searched | fixed | dict(params)} | changes
+    return base | {"pruner": "none", "params": searched | fixed | dict(params)} | changes
 
 
 def until(condition, seconds=180):

@@ -66,7 +66,7 @@ def rungs(spec: StudySpec, epochs: int) -> frozenset[int]:
         # The forecast is of validation scores, and knows nothing of which constraints a trial is going to meet.
         if spec.objective[0] in ("parameters", "train_loss") or spec.constraints.keys() - {"parameters"}:
             return frozenset()
-        first = spec.grace or min(2, epochs // 2) or 1
+        first = spec.grace or 2
         later = (round(share * epochs) for share in AUTO_RUNGS)
         return frozenset(epoch for epoch in (spec.grace or 0, *later) if first <= epoch < epochs)
     first = _grace(spec, epochs)

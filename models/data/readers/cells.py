@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from paceline.models.errors import InputError
 
 Batch = tuple[np.ndarray, list[pa.Array]]  # the rows' numbers in the file, and the columns asked for
-BLANKS = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-"])  # trimmed, in lower case
+BLANKS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-")  # trimmed, in lower case
 GROUPED = r"^\s*[+-]?[1-9]\d{0,2}[.,]\d{3}\s*$"  # 1,234 and 1.234 may be decimals or thousands
 
 
@@ -96,7 +96,7 @@ class Numbers:
 def plain(cells: pa.Array) -> pa.Array:
     """As trimmed text in lower case. A blank cell is null."""
     text = pc.utf8_lower(pc.utf8_trim_whitespace(cells.cast(pa.string())))
-    return pc.if_else(pc.is_in(text, BLANKS), None, text)
+    return pc.if_else(pc.is_in(text, pa.array(BLANKS)), None, text)
 
 
 def as_numbers(text: pa.Array) -> pa.Array:

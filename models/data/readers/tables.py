@@ -182,7 +182,7 @@ def check(file: File) -> None:
     for rows, _ in table.batches(_candidates(table)):
         count += len(rows)
         limits.check_size(file.where, count, table.width - 1)
-    if count < 3:
+    if count < 2:
         raise InputError(f"{file.where} holds too few rows to be a table")
 
 

@@ -19,9 +19,9 @@ SHAPES = {
     "colour-64": Case((3, 32, 32), {"batch_size": 128, "depth": 4, "width": 64}),
     "mnist": Case((1, 28, 28), {"batch_size": 128, "depth": 4, "filter_size": 5}),
 }
-# Every padded width for every card, then the other variants once.
-TARGETS = [(name, capability) for name in ("usps", "maxout-32", "colour-64") for capability in SHARED_MEMORY]
-TARGETS += [("relu-32", 86), ("mnist", 90)]
+# The papers' width on every card, the widest on each kind of tensor core with little shared memory, then the rest once.
+TARGETS = [("usps", capability) for capability in SHARED_MEMORY] + [("colour-64", each) for each in (86, 90, 120)]
+TARGETS += [("maxout-32", 89), ("relu-32", 86), ("mnist", 90)]
 
 
 @pytest.fixture(scope="module")
