@@ -178,7 +178,7 @@ def main():
     parser.add_argument("--url", help="of a PostgreSQL database to use, instead of starting one")
     parser.add_argument("--cpu-time", action="store_true", help="count the process's time, on a busy machine")
     options = parser.parse_args()
-    print(f"SIMULATED workers: {SLOTS} slots, {EPOCH_RATE} epochs and about {TRIAL_RATE} trials a second each.")
+    print(f"SIMULATED workers: {SLOTS} slots, {EPOCH_RATE} epochs a second each.")
     print("Busy is the share of that rate which they reach. Useful leaves out epochs lost to a late pruning verdict.")
     if "journal" in options.storages:
         with tempfile.TemporaryDirectory(dir=Path.home()) as folder:
