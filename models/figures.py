@@ -30,7 +30,12 @@ def constant(known: np.ndarray, schema: Schema) -> Tensor:
 
 
 def describe(
-    measure: Measure, members: Tensor, ensemble: Tensor, targets: Tensor, trivial: Tensor | None
+    measure: Measure,
+    members: Tensor,
+    ensemble: Tensor,
+    targets: Tensor,
+    trivial: Tensor | None,
+    groups: np.ndarray | None = None,
 ) -> dict[str, Any]:
     values, whole = [measure(own, targets) for own in members], measure(ensemble, targets)
     return {
@@ -38,29 +43,32 @@ def describe(
         "sd": float(np.std(values, ddof=1)) if len(values) > 1 else None,
         "seeds": len(values),
         "ensemble": whole,
-        "interval": _interval(measure, ensemble, targets, whole),
+        "interval": _interval(measure, ensemble, targets, whole, groups),
         "trivial": None if trivial is None else _attempt(measure, trivial.expand_as(ensemble), targets),
     }
 
 
-def _interval(measure: Measure, outputs: Tensor, targets: Tensor, whole: float) -> list[float] | None:
-    """The central 95% of the figure over resampled rows."""
-    generator, size, end = (
-        torch.Generator().manual_seed(0),
-        min(len(targets), RESAMPLED_ROWS),
-        time.monotonic() + SECONDS,
-    )
+def _interval(
+    measure: Measure, outputs: Tensor, targets: Tensor, whole: float, groups: np.ndarray | None
+) -> list[float] | None:
+    """The central 95% of the figure over resampled rows, or whole groups of them."""
+    unit = np.arange(len(targets)) if groups is None else np.unique(groups, return_inverse=True)[1]
+    order, sizes, random = np.argsort(unit), np.bincount(unit), np.random.default_rng(0)
+    draws, end = math.ceil(len(sizes) * min(RESAMPLED_ROWS / len(targets), 1)), time.monotonic() + SECONDS
+    ends = sizes.cumsum()
     values = []
     for count in range(RESAMPLES):
         if count >= FEWEST and time.monotonic() > end:
             break
         beat()
-        rows = torch.randint(len(targets), (size,), generator=generator)
+        drawn = random.integers(len(sizes), size=draws)
+        shifts = np.repeat(ends[drawn] - sizes[drawn].cumsum(), sizes[drawn])
+        rows = torch.from_numpy(order[np.arange(len(shifts)) + shifts])
         if (value := _attempt(measure, outputs[rows], targets[rows])) is not None:
             values.append(value)
     if len(values) < FEWEST // 2:
         return None
-    return (whole + (np.quantile(values, [0.025, 0.975]) - whole) * math.sqrt(size / len(targets))).tolist()
+    return (whole + (np.quantile(values, [0.025, 0.975]) - whole) * math.sqrt(draws / len(sizes))).tolist()
 
 
 def _attempt(measure: Measure, outputs: Tensor, targets: Tensor) -> float | None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from paceline.models import checksums, figures, registry
 from paceline.models.activity import beat
 from paceline.models.data.dataset import Schema, Split
-from paceline.models.data.loading import conform
+from paceline.models.data.loading import conform, read_inputs
 from paceline.models.engine import State
 from paceline.models.errors import InputError
 from paceline.models.model import METRICS, Model
@@ -75,9 +75,10 @@ class Predictor:
     def predict(self, x: Any) -> np.ndarray:
         """The user's labels [N], 0 or 1 for each of `schema.classes` [N, classes], or values [N, targets].
 
-        `x` holds rows in the training file's units: an array, or a data frame whose columns are matched by name.
+        `x` holds rows in the training file's units: an array, a data frame whose columns are matched by name, or a
+        file's `Path`.
         """
-        outputs = self._ensemble(self._outputs(conform(x, self.schema))).numpy()
+        outputs = self._ensemble(self._outputs(self._rows(x))).numpy()
         if self.schema.multilabel:
             return (outputs > 0).astype(np.int64)
         return outputs if self.schema.regression else np.array(self.schema.classes)[outputs.argmax(1)]
@@ -86,7 +87,7 @@ class Predictor:
         """The probability of each of `schema.classes` [N, classes]. An SVM has none, so they are the softmax's."""
         if self.schema.regression:
             raise InputError("a regression has no probabilities")
-        logits = self._ensemble(self._outputs(conform(x, self.schema), with_head=False), with_head=False).double()
+        logits = self._ensemble(self._outputs(self._rows(x), with_head=False), with_head=False).double()
         return (logits.sigmoid() if self.schema.multilabel else logits.softmax(1)).numpy()
 
     def evaluate(self, split: Split, objective: str = "val_error", known: np.ndarray | None = None) -> dict[str, Any]:
@@ -97,7 +98,7 @@ class Predictor:
         outputs, targets = self._outputs(split.x), torch.tensor(split.y)
         ensemble, constant = self._ensemble(outputs), None if known is None else figures.constant(known, self.schema)
         error, predicted = partial(heads.error, self.model), ensemble.argmax(1)
-        report = figures.describe(error, outputs, ensemble, targets, constant) | {
+        report = figures.describe(error, outputs, ensemble, targets, constant, split.groups) | {
             "diverged": len(self.members) - len(outputs),
             "errors": [error(own, targets) for own in outputs],
             "metrics": {
@@ -108,13 +109,16 @@ class Predictor:
             if self.head != heads.SOFTMAX and objective == "val_loss":
                 outputs = self._outputs(split.x, with_head=False)
                 ensemble = self._ensemble(outputs, with_head=False)
-            described = figures.describe(measure, outputs, ensemble, targets, constant)
+            described = figures.describe(measure, outputs, ensemble, targets, constant, split.groups)
             report["objective"] = {"name": objective.removeprefix("val_")} | described
         if self.schema.task == "classification":
             count = self.schema.outputs
             confusion = torch.bincount(targets * count + predicted, minlength=count**2).view(count, count)
             report |= {"confusion": confusion.tolist(), "classes": list(self.schema.classes)}
         return report
+
+    def _rows(self, x: Any) -> np.ndarray:
+        return read_inputs(x, self.schema) if isinstance(x, Path) else conform(x, self.schema)
 
     def _measure(self, objective: str) -> figures.Measure | None:
         """None where the error already tells it: a regression's loss is in standardised units."""

@@ -127,12 +127,11 @@ def _rerun(args: argparse.Namespace) -> int:
 
 def _predict(args: argparse.Namespace) -> int:
     from paceline.api.cells import inert
-    from paceline.models.data.loading import read_inputs
     from paceline.search.results.result import load
 
     with redirect_stdout(sys.stderr):
         model = load(args.name).model
-        predictions = (model.predict_proba if args.proba else model.predict)(read_inputs(args.file, model.schema))
+        predictions = (model.predict_proba if args.proba else model.predict)(args.file)
     if args.proba:
         import csv
 

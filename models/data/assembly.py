@@ -64,6 +64,7 @@ def assemble(parts: dict[str, Part], source: Files, legacy: bool) -> tuple[Datas
         x, test_x = (encoding.encode(own, read_as, columns, train.where) for own in (x, test_x))
         schema = replace(schema, encoding=columns, input_shape=x.shape[1:])
     notes = tuple(note for part in parts.values() for note in part.notes)
+    test_groups = together(keys["test"], named["test"]) if named else None
     reading = Reading(
         train.labels,
         used,
@@ -71,7 +72,7 @@ def assemble(parts: dict[str, Part], source: Files, legacy: bool) -> tuple[Datas
         sizes,
         notes + _overlaps(keys, "are also trained on") + _overlaps(named, "are of groups that are trained on"),
     )
-    return Dataset(schema, x, y, size, groups, reading), Split(test_x, ys["test"][rows["test"]])
+    return Dataset(schema, x, y, size, groups, reading), Split(test_x, ys["test"][rows["test"]], test_groups)
 
 
 def _without_counters(parts: dict[str, Part], source: Files) -> tuple[dict[str, Part], list[str]]:

@@ -53,6 +53,7 @@ class Schema:
 class Split:
     x: np.ndarray  # [rows, *input_shape], uint8 or float32, in the file's own units; NaN for a blank
     y: np.ndarray  # [rows] int64 class indices, [rows, classes] int64 of 0 and 1, or [rows, targets] float32
+    groups: np.ndarray | None = None  # equal for the rows of one `data.group`
 
 
 @dataclass(frozen=True)

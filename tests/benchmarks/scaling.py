@@ -21,7 +21,7 @@ from paceline.search.studies import Studies
 from paceline.search.worker.actor import PATIENCE, REPORT_SECONDS
 from tests.benchmarks.simulated import TimedLoop, lottery, simulated_training, usps_spec
 
-SLOTS, EPOCH_RATE, TRIAL_RATE = 32, 60, 5
+SLOTS, EPOCH_RATE = 32, 60
 ROUND = SLOTS / EPOCH_RATE  # seconds for an epoch of the whole cohort
 DELAY = 0.002  # seconds through Ray, each way
 WARM_UP = 10.0  # seconds that are not counted: at first, all of a cohort's trials reach each rung together

@@ -53,3 +53,10 @@ def test_interval_is_the_binomial_one_at_any_size(rows):
     found = figures.describe(lambda outputs, _: outputs.mean().item(), wrong[None], wrong, wrong, torch.ones(()))
     half = 1.96 * (0.2 * 0.8 / rows) ** 0.5
     assert found["interval"] == pytest.approx([0.2 - half, 0.2 + half], abs=0.25 * half) and found["trivial"] == 1
+
+
+def test_copies_within_a_group_do_not_narrow_the_interval():
+    groups = np.random.default_rng(0).permutation(np.arange(1000) % 100)
+    wrong = torch.tensor(groups % 5 == 0).double()
+    found = figures.describe(lambda outputs, _: outputs.mean().item(), wrong[None], wrong, wrong, None, groups)
+    assert found["interval"] == pytest.approx([0.2 - 0.078, 0.2 + 0.078], abs=0.02)

@@ -139,7 +139,7 @@ def test_model_learns_and_takes_raw_new_rows_in_any_form(save, tmp_path):
 
     new = pd.DataFrame({"extra": 1, "since": [None, "2031-05-06", "2021-01-01"], "colour": ["Red ", "mauve", "blue"]})
     new = new.assign(children=[1, 2, None], member=[True, None, False], size=[50, 51, None])
-    assert predictor.predict(new).tolist() == ["yes", "no", "yes"]
+    assert predictor.predict(new).tolist() == predictor.predict(save(new)).tolist() == ["yes", "no", "yes"]
     np.testing.assert_array_equal(read_inputs(save(new), dataset.schema), conform(new, dataset.schema))
     assert predictor.predict([[50, "red", True, "2021-01-01", "3+"]]).tolist() == ["yes"]
     with pytest.raises(InputError, match=r"column 'since': 'soon' is no date"):
