@@ -19,6 +19,30 @@ MISSING_WORD = {"na", "n/a", "#n/a", "nan", "null", "?"}  # in any case, unless 
 ALPHABET = 10  # with this many letters in both cases, the case is what tells the classes apart
 MISSING_NUMBER = {"na", "n/a", "null", "none", "?", "-", "."}  # among words, these may be real classes
 NUMBER = re.compile(r"[+-]?(0|[1-9][0-9]{0,30})(\.[0-9]{0,30})?([eE][+-][0-9]{1,2})?")  # 007 and 2E5 are names
+QUANTITY = re.compile(r"[-+−]?((0|[1-9][0-9]*)([.,][0-9]*)?|[.,][0-9]+)(e[+-]?[0-9]+)?")
+REGRESSION = (
+    "the label holds many different numbers, so this is a regression; for classes, set data.task: classification"
+)
+MANY = 10  # different numbers, beyond which a label may be a quantity
+
+
+def is_quantity(y: np.ndarray, needed: int) -> bool:
+    """Whether the labels are numbers that make no sense as classes, each of which would take `needed` rows."""
+    if y.ndim > 1 and y.size > len(y):
+        return y.dtype.kind in "iuf" and not np.isin(y, (0, 1)).all()
+    counted = Counter[float]()
+    for cell, count in Counter(y.ravel().tolist()).items():
+        if (text := str(cell).strip().lower()) not in MISSING_NUMBER | MISSING_WORD | {""}:
+            if not QUANTITY.fullmatch(text):
+                return False
+            counted[float(text.replace(",", ".").replace("−", "-"))] += count
+    if len(counted) <= MANY:
+        return False
+    values, counts = np.array(list(counted)), np.array(list(counted.values()))
+    if (values != values.round()).any():
+        return len(values) > 5 * MANY or counts.min() < max(needed, 2)
+    numbered = values.min() in (0, 1) and np.ptp(values) + 1 == len(values) and np.median(counts) > 1
+    return not numbered and int((counts < max(needed, 2)).sum()) > 2
 
 
 def classify(

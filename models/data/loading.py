@@ -1,24 +1,23 @@
 """The way in to all data. Readers are imported when needed, since their libraries are slow to start."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from paceline.models.data import builtin
+from paceline.models.data import builtin, labels
 from paceline.models.data.assembly import assemble
 from paceline.models.data.dataset import Dataset, Schema, Split
 from paceline.models.data.part import Part, by_index, compact, reshape
-from paceline.models.data.readers import arrays, libsvm
+from paceline.models.data.readers import arrays, libsvm, memory
 from paceline.models.data.readers.contents import Contents, identify
 from paceline.models.data.readers.files import listing, reading
 from paceline.models.data.source import Files, Source
 from paceline.models.errors import InputError, nearest
-
-if TYPE_CHECKING:
-    import pandas
 
 BUILT_IN = {"digits": builtin.digits, "usps": builtin.usps, "mnist": builtin.mnist}
 # What an upload's name may end with.
@@ -46,7 +45,24 @@ def load(source: Source, legacy: bool = False) -> tuple[Dataset, Callable[[], Sp
             raise InputError(f"{path} has no training split, only {' and '.join(contents.splits)}")
         if contents.unknown and not legacy:
             raise InputError(f"{contents.unknown[0].where} is neither x nor y, and cannot be used; remove it")
-        parts = _labelled(contents, source, legacy)
+        guess = not legacy and contents.format != "images"
+        return _assembled(partial(_labelled, contents, legacy=legacy), source, legacy, guess)
+
+
+def from_memory(data: Any, source: Files) -> tuple[Dataset, Callable[[], Split]]:
+    """As `load`, for a data frame, an `(x, y)` pair or a torch `Dataset`. Messages call it `source.path`."""
+    data, source = memory.gathered(data, source)
+    return _assembled(partial(memory.labelled, data), source, legacy=False, guess=True)
+
+
+def _assembled(
+    read: Callable[[Files], dict[str, Part]], source: Files, legacy: bool, guess: bool
+) -> tuple[Dataset, Callable[[], Split]]:
+    parts = read(source)
+    unsaid = "task" not in source.model_fields_set and not source.classes
+    if guess and unsaid and labels.is_quantity(parts["train"].y, 4 - len(parts)):
+        parts = read(source := source.model_copy(update={"task": "regression"}))
+        parts["train"] = replace(parts["train"], notes=(labels.REGRESSION, *parts["train"].notes))
     dataset, test = assemble(parts, source, legacy)
     return dataset, lambda: test
 
@@ -78,7 +94,7 @@ def read_inputs(path: Path, schema: Schema) -> np.ndarray:
 def conform(values: Any, schema: Schema) -> np.ndarray:
     """[rows, *input_shape], uint8 or float32, from rows in memory or from a single one. Named columns go by name."""
     where = "the input"
-    frame = _frame(values)
+    frame = memory.as_frame(values)
     if frame is None and schema.encoding:
         import pandas
 
@@ -93,25 +109,6 @@ def conform(values: Any, schema: Schema) -> np.ndarray:
     with reading(where, TypeError):
         x = np.asarray(values)
         return _conform(x.astype(np.float64) if x.dtype.hasobject else x, schema, where)
-
-
-def _frame(values: Any) -> pandas.DataFrame | None:
-    """Whatever has named columns: a data frame of pandas or Polars, an Arrow table, records, or one named row."""
-    if isinstance(values, np.ndarray) and not values.dtype.names:
-        return None
-    import pandas
-
-    if isinstance(values, pandas.DataFrame):
-        return values
-    if isinstance(values, pandas.Series):
-        return values.to_frame().T.infer_objects() if values.index.inferred_type == "string" else None
-    if hasattr(values, "to_pandas"):
-        return _frame(values.to_pandas())
-    if isinstance(values, Mapping):
-        with reading("the input"):
-            return pandas.DataFrame({name: np.atleast_1d(column) for name, column in values.items()})
-    records = isinstance(values, np.ndarray) or (isinstance(values, list) and values and isinstance(values[0], Mapping))
-    return pandas.DataFrame(values) if records else None
 
 
 def check_upload(path: Path, name: str | None = None) -> None:
@@ -135,8 +132,8 @@ def check_upload(path: Path, name: str | None = None) -> None:
 
 
 def _labelled(contents: Contents, source: Files, legacy: bool) -> dict[str, Part]:
-    if contents.format != "table" and (keys := [k for k in ("group", "ignore", "categorical") if getattr(source, k)]):
-        raise InputError(f"data.{keys[0]}: only a table has named columns")
+    if contents.format != "table":
+        source.refuse_columns()
     if contents.format == "arrays":
         return {split: arrays.labelled(files) for split, files in contents.splits.items()}
     if contents.format == "images":
@@ -148,7 +145,7 @@ def _labelled(contents: Contents, source: Files, legacy: bool) -> dict[str, Part
         return libsvm.labelled(files, source)
     from paceline.models.data.readers import tables
 
-    return tables.labelled(files, source, legacy)
+    return tables.labelled({split: tables.open_labelled(file, source) for split, file in files.items()}, source, legacy)
 
 
 def _conform(x: np.ndarray, schema: Schema, where: str) -> np.ndarray:

@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
+from paceline.models.errors import InputError
+
 BuiltIn = Literal["digits", "usps", "mnist"]
 
 
@@ -23,11 +25,19 @@ class Files(BaseModel):
     group: str | None = Field(None, description="A column whose equal values keep rows in one split and fold")
     shape: tuple[PositiveInt, ...] | None = Field(None, description="Image shape of flat rows of pixels")
     first_index: Literal[0, 1] | None = Field(None, description="Where LIBSVM feature indices start")
-    task: Literal["classification", "multilabel", "regression"] = "classification"
+    task: Literal["classification", "multilabel", "regression"] = Field(
+        "classification", description="If it is not given, a label of many different numbers makes a regression"
+    )
     validation: float = Field(
         0.15, gt=0, lt=0.5, description="Share of rows held out, where the data has no such split"
     )
     test: float = Field(0.15, gt=0, lt=0.5, description="Likewise for the test split")
+
+    def refuse_columns(self) -> None:
+        """For data that is not a table."""
+        for key in ("group", "ignore", "categorical"):
+            if getattr(self, key):
+                raise InputError(f"data.{key}: only a table has named columns")
 
 
 Source = BuiltIn | Files

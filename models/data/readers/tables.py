@@ -53,7 +53,12 @@ def from_frame(frame: pandas.DataFrame, where: str) -> Table:
     return Table(where, names, len(names), batches, counting=" (counting from 0)")
 
 
-def labelled(files: dict[str, File], source: Files, legacy: bool) -> dict[str, Part]:
+def open_labelled(file: File, source: Files) -> Table:
+    named = [source.label] if isinstance(source.label, str) else source.label or []
+    return open_table(file, [*named, *source.ignore, *filter(None, [source.group])])
+
+
+def labelled(files: dict[str, Table], source: Files, legacy: bool) -> dict[str, Part]:
     """A table of plain numbers is read in one pass. Any other is first surveyed, unless its rows are images."""
     try:
         return _labelled(files, source, legacy, mixed=bool(source.categorical))
@@ -63,12 +68,12 @@ def labelled(files: dict[str, File], source: Files, legacy: bool) -> dict[str, P
     return _labelled(files, source, legacy, mixed=True)
 
 
-def _labelled(files: dict[str, File], source: Files, legacy: bool, mixed: bool) -> dict[str, Part]:
+def _labelled(files: dict[str, Table], source: Files, legacy: bool, mixed: bool) -> dict[str, Part]:
     parts: dict[str, Part] = {}
     kinds: tuple[Column, ...] = ()
     named = [source.label] if isinstance(source.label, str) else source.label or []
     for split in sorted(files, key=lambda split: split != "train"):
-        table = open_table(files[split], [*named, *source.ignore, *filter(None, [source.group])])
+        table = files[split]
         labels = [_label(table, name) for name in named] or [_likely_label(table, source.task, legacy)]
         candidates = _candidates(table, [*source.keep, *source.categorical])
         training = split == "train"  # another split need not have the columns that are ignored

@@ -57,7 +57,25 @@ def test_fractions_and_regression_targets_agree_between_formats(tmp_path, save):
     assert (dataset.x.dtype, dataset.y.dtype, dataset.schema.targets) == (np.float32, np.float32, 1)
     assert np.array_equal(np.sort(np.concatenate([dataset.y, test.y])[:, 0]), y.astype(np.float32))
     with pytest.raises(InputError, match="task: regression"):
-        loaded(save(tmp_path / "data", x, y))
+        loaded(save(tmp_path / "data", x, y), task="classification")
+    guessed = loaded(save(tmp_path / "data", x, y))[0]
+    assert guessed.fingerprint == dataset.fingerprint and "this is a regression" in guessed.reading.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("y", "task"),
+    [
+        (np.arange(600) * 100 + 50_000, "regression"),
+        (np.arange(600) % 60 / 4, "regression"),
+        (np.random.default_rng(0).geometric(0.1, 600), "regression"),
+        (np.arange(600) % 100, "classification"),
+        (np.arange(600) % 40 * 7 + 1000, "classification"),
+        (np.arange(600) % 11 / 2, "classification"),
+    ],
+    ids=["prices", "quarters", "counts", "numbered classes", "codes", "stars"],
+)
+def test_task_follows_from_the_label_unless_it_is_given(tmp_path, y, task):
+    assert loaded(saving.csv(tmp_path / "data", sample(600, (2, 2))[0], y))[0].schema.task == task
 
 
 def test_file_sorted_by_class_gives_stratified_splits(tmp_path):
