@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 SPREAD, FIRST, SECOND = 0x61C88647, 0x2C1B3C6D, 0x297A2D39
-AUGMENTATION = -1  # the layer number that the input's warp draws from
+AUGMENTATION = -1  # the layer number that the input's augmentation draws from
 
 
 def _scramble[Bits: (Tensor, np.ndarray)](bits: Bits) -> Bits:

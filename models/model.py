@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal
 from paceline.models.data.dataset import Schema
 from paceline.models.errors import InputError
 from paceline.models.metrics import BUILT_IN
-from paceline.models.params import Params
+from paceline.models.params import Params, balances
 
 if TYPE_CHECKING:
     import torch
@@ -43,8 +43,14 @@ class Model[P: Params](ABC):
         if params.augment and len(schema.input_shape) != 3:
             raise InputError("params.augment: only images can be augmented; give flat rows of pixels a data.shape")
 
-    def check_meaning(self, params: P, schema: Schema) -> None:  # noqa: B027
+    def takes_integers(self, params: P, schema: Schema) -> bool:
+        """Whether the module takes its inputs for indices. They then reach it as they are, in float32."""
+        return False
+
+    def check_meaning(self, params: P, schema: Schema) -> None:
         """Raises `InputError` for what would train, but not as the user means it. A study that has begun is spared."""
+        if balances(params) and schema.task != "classification":
+            raise InputError(f"params.class_weight: it needs one class a row, and this data's task is {schema.task}")
 
     def effect(self, params: P, schema: Schema) -> Hashable:
         """Equal for settings that would give a trial the same scores."""

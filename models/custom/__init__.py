@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Hashable
+from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from paceline.models.custom import signature
 from paceline.models.custom.blame import blame
 from paceline.models.custom.code import Code
-from paceline.models.data.dataset import Schema
+from paceline.models.data.dataset import AS_IS, Schema
 from paceline.models.errors import InputError, Unbuildable
 from paceline.models.model import METRICS, Model
 from paceline.models.params import Params
@@ -37,6 +38,8 @@ class CustomModel(Model[Params]):
         self._traced = lru_cache(1024)(self._trace)
         self._rates: dict[Hashable, bool] = {}
         self._shares: dict[Hashable, bool] = {}
+        self._integers: dict[Hashable, bool] = {}
+        self._settings = set(Params.model_fields) - ({"class_weight"} - self.params.per_member)
         self._ending: Ending | None = None  # known once a module has been built
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -59,17 +62,21 @@ class CustomModel(Model[Params]):
         from paceline.models.custom import checks
 
         super().check(params, schema)
-        checks.check(self, params, schema)
+        checks.check(self, params, self._fed(self._own(params), schema))
         self.trace(params, schema)
 
     def check_meaning(self, params: Params, schema: Schema) -> None:
         from paceline.models.custom import checks
 
-        checks.check_meaning(self, params, schema, has_loss=self._loss is not None)
+        super().check_meaning(params, schema)
+        checks.check_meaning(self, params, self._fed(self._own(params), schema), has_loss=self._loss is not None)
+
+    def takes_integers(self, params: Params, schema: Schema) -> bool:
+        return self._needs_integers(self._own(params), schema)
 
     def effect(self, params: Params, schema: Schema) -> Hashable:
         trace = self.trace(params, schema)
-        return repr(params.model_dump(include=set(_SETTINGS))), trace.digest, trace.outcome, trace.rates
+        return repr(params.model_dump(include=self._settings)), trace.digest, trace.outcome, trace.rates
 
     def size(self, params: Params, schema: Schema) -> int:
         return self.trace(params, schema).parameters
@@ -148,17 +155,34 @@ class CustomModel(Model[Params]):
         return self._ending.as_written(outputs, targets) if self._ending else (outputs, targets)
 
     def _own(self, params: Params) -> dict[str, Any]:
-        return {name: value for name, value in params if name not in _SETTINGS}
+        return {name: value for name, value in params if name not in self._settings}
+
+    def _needs_integers(self, own: dict[str, Any], schema: Schema) -> bool:
+        from paceline.models.custom import checks, generators
+
+        if schema.highest and (kind := _kind(own, schema)) not in self._integers:
+            with blame(f"{self.name} failed with {own}", Unbuildable), generators.seeded(0), checks.size_limit():
+                self._integers[kind] = checks.needs_integers(self._built(own, schema), schema)
+        return bool(schema.highest) and self._integers[kind]
+
+    def _fed(self, own: dict[str, Any], schema: Schema) -> Schema:
+        """The schema of the rows as they reach this network, to make up samples from."""
+        return replace(schema, normalise=AS_IS) if self._needs_integers(own, schema) else schema
+
+    def _built(self, own: dict[str, Any], schema: Schema) -> nn.Module:
+        from paceline.models.custom import checks
+
+        return checks.require_module(self.name, self._build(schema.input_shape, schema.outputs, **copy.deepcopy(own)))
 
     def _module(self, own: dict[str, Any], schema: Schema, seed: int) -> nn.Module:
         from paceline.models.custom import checks, endings, generators
 
         def build() -> nn.Module:
             with generators.seeded(seed), checks.size_limit():
-                module = checks.require_module(self.name, self._build(*sizes, **copy.deepcopy(own)))
-                return checks.prepare(copy.deepcopy(module) if self._shares.get(kind) else module, schema)
+                module = self._built(own, schema)
+                return checks.prepare(copy.deepcopy(module) if self._shares.get(kind) else module, schema, integers)
 
-        sizes, kind = (schema.input_shape, schema.outputs), _kind(own, schema)
+        kind, integers, schema = _kind(own, schema), self._needs_integers(own, schema), self._fed(own, schema)
         with blame(f"{self.name} failed with {own}", Unbuildable):
             if kind not in self._shares:  # a global layer or table must not be trained, or shared between members
                 self._shares[kind] = checks.overlap(build(), build())
@@ -177,7 +201,7 @@ class CustomModel(Model[Params]):
 
         module = self._module(own.values, schema, 0)
         with blame(f"{self.name} cannot train on rows of shape {schema.input_shape} with {own.values}", Unbuildable):
-            return trace(module, schema, self.loss)
+            return trace(module, self._fed(own.values, schema), self.loss)
 
     def _move_loss(self, device: torch.device) -> Any:
         """A loss such as `nn.CrossEntropyLoss(weight)` holds tensors."""
@@ -186,9 +210,6 @@ class CustomModel(Model[Params]):
         from paceline.models.device import move
 
         return move(copy.deepcopy(self._loss), device) if isinstance(self._loss, nn.Module) else self._loss
-
-
-_SETTINGS = frozenset(Params.model_fields)
 
 
 def _kind(own: dict[str, Any], schema: Schema) -> Hashable:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -45,9 +46,26 @@ def overlap(first: nn.Module, second: nn.Module) -> bool:
     return bool(one & other - {0})
 
 
-def prepare(module: nn.Module, schema: Schema) -> nn.Module:
+def needs_integers(module: nn.Module, schema: Schema) -> bool:
+    """Whether it fails on normalised values and runs on indices, as an `nn.Embedding` does. It is spent afterwards."""
+
+    def runs(x: Tensor) -> bool:
+        try:
+            with torch.no_grad():
+                move(module, torch.device("cpu")).eval()(x)
+        except Exception:
+            return False
+        return True
+
+    x = sample(replace(schema, normalise=None))[0]
+    return not runs(x) and runs(torch.tensor(schema.highest).clamp_max(1).repeat(len(x), 1))
+
+
+def prepare(module: nn.Module, schema: Schema, integers: bool) -> nn.Module:
     """What `build` returned, on the CPU, with lazy layers filled in and a single target as a column."""
     move(module, torch.device("cpu"))
+    if integers:
+        module.register_forward_pre_hook(_as_integers)
     if any(isinstance(part, nn.modules.lazy.LazyModuleMixin) for part in module.modules()):
         with torch.no_grad():
             module.eval()(sample(schema)[0])
@@ -61,6 +79,10 @@ def prepare(module: nn.Module, schema: Schema) -> nn.Module:
 
 def _nothing() -> None:
     pass
+
+
+def _as_integers(module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0].long()
 
 
 def _as_column(module: nn.Module, inputs: Any, outputs: Any) -> Any:

@@ -46,7 +46,7 @@ def _required(parameter: inspect.Parameter) -> bool:
 def _field(name: str, parameter: inspect.Parameter) -> tuple[Any, Any] | None:
     """None for a parameter that no spec could express, such as `activation=nn.ReLU`: it keeps its default."""
     key, kind, default = parameter.name, parameter.annotation, parameter.default
-    if key in Params.model_fields:
+    if key in Params.model_fields and key != "class_weight":  # a module's own takes the place of the setting
         raise InputError(f"model: {name} takes {key}, which is the name of a training setting; rename the parameter")
     if kind is parameter.empty or isinstance(kind, str | ForwardRef):
         kind = Any if _required(parameter) or default is None else type(default)

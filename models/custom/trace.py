@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from paceline.models import torch_internals
 from paceline.models.custom.dropout import Masked
 from paceline.models.custom.generators import positions, seeded
-from paceline.models.data.dataset import Schema
+from paceline.models.data.dataset import AS_IS, Schema
 from paceline.models.device import MODULE_ATTRIBUTES
 
 ROWS = 8
@@ -35,7 +35,10 @@ class Trace:
 def sample(schema: Schema, rows: int = ROWS) -> tuple[Tensor, Tensor]:
     """Inputs and targets. Every class appears, if there are enough rows."""
     generator = torch.Generator().manual_seed(0)
-    x = torch.randn(rows, *schema.input_shape, generator=generator)
+    x = (torch.rand if schema.normalise == AS_IS else torch.randn)(rows, *schema.input_shape, generator=generator)
+    if schema.normalise == AS_IS and schema.highest:  # the first row shows whether an embedding is large enough
+        x[0] = 1
+        x = (x * torch.tensor(schema.highest)).round()
     if schema.regression:
         return x, torch.rand(rows, schema.targets, generator=generator) + 0.5
     if schema.multilabel:

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from paceline.models.data import encoding, labels
+from paceline.models.data import encoding, labels, units
 from paceline.models.data.columns import row_counters
 from paceline.models.data.dataset import Dataset, Reading, Schema, Split
 from paceline.models.data.part import COUNTER, Part, by_index, compact, layout, reshape
 from paceline.models.data.source import Files
-from paceline.models.data.splits import content_keys, content_order, hold_out, strata, together
+from paceline.models.data.splits import content_keys, content_order, hold_out, latest, strata, together
 from paceline.models.errors import InputError, nearest
 
 CONSTANT = "it never varies in training"
@@ -29,18 +29,25 @@ def assemble(parts: dict[str, Part], source: Files, legacy: bool) -> tuple[Datas
     rows = {split: content_order(keys[split], ys[split]) for split in parts}
     if len({x.dtype for x in xs.values()}) > 1:
         keys = {split: content_keys(x.astype(np.float32)) for split, x in xs.items()}
-    share, named = source.validation, {split: part.groups for split, part in parts.items() if part.groups is not None}
+    named = {split: part.groups for split, part in parts.items() if part.groups is not None}
+    times = {split: part.times for split, part in parts.items() if part.times is not None}
+    share = source.validation
     for split in ("test", "validation"):
         if split not in parts:
-            pool, testing = rows["train"], split == "test"
-            groups = None if legacy else together(keys["train"][pool], named["train"][pool] if named else None)
-            held = hold_out(strata(ys["train"][pool]), source.test if testing else share, 3 - len(rows), groups)
+            pool, wanted = rows["train"], source.test if split == "test" else share
+            if times:
+                held = latest(times["train"][pool], wanted)
+            else:
+                groups = None if legacy else together(keys["train"][pool], named["train"][pool] if named else None)
+                held = hold_out(strata(ys["train"][pool]), wanted, 3 - len(rows), groups)
             if not held.any():
                 cause = "its groups are too few, or too large," if named else "too few of its rows differ"
-                raise InputError(f"{train.where}: {cause} to split them; bring splits of your own")
+                raise InputError(
+                    f"{train.where}: {cause}{' in time' * bool(times)} to split them; bring splits of your own"
+                )
             rows["train"], rows[split] = pool[~held], pool[held]
-            xs[split], ys[split], keys[split] = xs["train"], ys["train"], keys["train"]
-            named |= {split: named["train"]} if named else {}
+            for by_split in filter(None, (xs, ys, keys, named, times)):
+                by_split[split] = by_split["train"]
             share /= 1 - source.test  # both are shares of the whole file
 
     size = len(rows["train"])
@@ -48,12 +55,10 @@ def assemble(parts: dict[str, Part], source: Files, legacy: bool) -> tuple[Datas
     for split, out in ("train", x[:size]), ("validation", x[size:]):
         # Any mode but the default writes straight into `out`.
         np.take(xs[split].astype(x.dtype, copy=False), rows[split], axis=0, out=out, mode="clip")
-    y = np.concatenate([ys[split][rows[split]] for split in ("train", "validation")])
     test_x = xs["test"][rows["test"]].astype(np.result_type(x, xs["test"]), copy=False)
 
-    keys = {split: keys[split][own] for split, own in rows.items()}
-    named = {split: names[rows[split]] for split, names in named.items()}
-    groups = None if legacy else together(_trained_on(keys), _trained_on(named) if named else None)
+    ys, keys, named, times = ({split: own[split][rows[split]] for split in own} for own in (ys, keys, named, times))
+    groups = None if legacy or times else together(_trained_on(keys), _trained_on(named) if named else None)
     if schema.columns:
         constant = (x[:size].min(0) == x[:size].max(0)) | np.isnan(x[:size]).all(0)
         left_out |= {name: CONSTANT for name, same in zip(schema.columns, constant.ravel(), strict=False) if same}
@@ -63,16 +68,14 @@ def assemble(parts: dict[str, Part], source: Files, legacy: bool) -> tuple[Datas
         columns = encoding.fit(read_as, x[:size])
         x, test_x = (encoding.encode(own, read_as, columns, train.where) for own in (x, test_x))
         schema = replace(schema, encoding=columns, input_shape=x.shape[1:])
-    notes = tuple(note for part in parts.values() for note in part.notes)
-    test_groups = together(keys["test"], named["test"]) if named else None
+    schema, notes = units.described(schema, x, source)
+    notes += tuple(note for part in parts.values() for note in part.notes)
+    notes += _in_time(times, ys, schema, train.where) if times else _overlaps(keys, "are also trained on")
     reading = Reading(
-        train.labels,
-        used,
-        left_out,
-        sizes,
-        notes + _overlaps(keys, "are also trained on") + _overlaps(named, "are of groups that are trained on"),
+        train.labels, used, left_out, sizes, notes + _overlaps(named, "are of groups that are trained on")
     )
-    return Dataset(schema, x, y, size, groups, reading), Split(test_x, ys["test"][rows["test"]], test_groups)
+    dataset = Dataset(schema, x, _trained_on(ys), size, groups, reading, _trained_on(times) if times else None)
+    return dataset, Split(test_x, ys["test"], together(keys["test"], named["test"]) if named else None)
 
 
 def _without_counters(parts: dict[str, Part], source: Files) -> tuple[dict[str, Part], list[str]]:
@@ -131,6 +134,21 @@ def _overlaps(keys: dict[str, np.ndarray], fault: str) -> tuple[str, ...]:
         for split, count in counts.items()
         if count
     )
+
+
+def _in_time(times: dict[str, np.ndarray], ys: dict[str, np.ndarray], schema: Schema, where: str) -> tuple[str, ...]:
+    """Notes on splits by time. Unlike others, they may lack a class."""
+    notes = []
+    for split, earlier in ("validation", times["train"]), ("test", _trained_on(times)):
+        if count := (times[split] < earlier.max()).sum():
+            notes.append(f"{count:,} {split} rows are older than rows that are trained on, so the figures are too good")
+    for split, y in ys.items() if schema.task == "classification" else ():
+        absent = [repr(schema.classes[index])[:60] for index in np.setdiff1d(np.arange(schema.outputs), y)]
+        if split == "train" and len(absent) == schema.outputs - 1:
+            raise InputError(f"data.time: the earlier rows of {where}, which are to be trained on, all have one class")
+        if absent:
+            notes.append(f"by data.time, the {split} split has no rows of class {', '.join(absent[:5])}")
+    return tuple(notes)
 
 
 def _shaped(train: Part, source: Files) -> Schema:

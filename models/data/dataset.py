@@ -7,7 +7,11 @@ from typing import Literal
 
 import numpy as np
 
+from paceline.models.data import splits
+
 Label = str | int | float | bool
+Normalise = tuple[tuple[float, ...], tuple[float, ...]]  # shifts and scales: one for all, or one a channel or column
+AS_IS: Normalise = (0.0,), (1.0,)
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class Schema:
     skipped: tuple[int, ...] = ()  # the places, among the files' features, of columns that only number the rows
     multilabel: bool = False  # a row has any number of the classes
     encoding: tuple[Column, ...] = ()  # one for each column, unless all of them held numbers and no blanks
+    normalise: Normalise | None = None  # in the file's units. By default, each member fits it on its training rows
+    highest: tuple[int, ...] = ()  # each column's largest value, if all values are whole and could be indices
 
     @property
     def task(self) -> str:
@@ -77,6 +83,13 @@ class Dataset:
     train_size: int
     groups: np.ndarray | None = None  # equal for rows with equal inputs, if there are any
     reading: Reading | None = None
+    times: np.ndarray | None = None  # each row's `data.time`
+
+    def fold(self, folds: int, number: int) -> tuple[np.ndarray, np.ndarray]:
+        """The rows that this fold trains on, and those that it is scored on. All folds have the same two sizes."""
+        if self.times is not None:
+            return splits.fold_in_time(self.times, folds, number)
+        return splits.fold(self.y, folds, number, self.groups)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -27,6 +27,7 @@ class Part:
     left_out: dict[str, str] = field(default_factory=dict)  # its other unused columns, each with the reason
     notes: tuple[str, ...] = ()
     groups: np.ndarray | None = None  # each row's text in the column `data.group`
+    times: np.ndarray | None = None  # each row's number, or days since 1970, in the column `data.time`
 
 
 def compact(values: np.ndarray, locate: Callable[[int], str]) -> np.ndarray:

@@ -1,9 +1,15 @@
-"""Seeded, stratified splits and folds. Rows with equal inputs stay together, or a model could pass by memorising."""
+"""Seeded, stratified splits and folds. Rows with equal inputs stay together, or a model could pass by memorising.
+
+scikit-learn's stratified and grouped splitters do not serve here. The folds of a cohort must be equal in size, and
+stored studies must find their very rows again under any later release of a library.
+"""
 
 import hashlib
 import heapq
 
 import numpy as np
+
+from paceline.models.errors import InputError
 
 
 def hold_out(strata: np.ndarray, share: float, leave: int = 1, groups: np.ndarray | None = None) -> np.ndarray:
@@ -65,6 +71,27 @@ def fold(y: np.ndarray, folds: int, number: int, groups: np.ndarray | None) -> t
             heapq.heapreplace(loads, (load + int(sizes[group]), int(places[group])))
     dealt, least, most = places[group_of][order], min(loads)[0], max(loads)[0]
     return np.sort(order[dealt != number][: len(y) - most]), np.sort(order[dealt == number][:least])
+
+
+def latest(times: np.ndarray, share: float) -> np.ndarray:
+    """A mask of about that share of the rows, all later than the others. It is empty if all have one time."""
+    moments, counts = np.unique(times, return_counts=True)
+    if len(moments) < 2:
+        return np.zeros(len(times), bool)
+    later = len(times) - np.cumsum(counts)[:-1]
+    return times > moments[np.abs(later - share * len(times)).argmin()]
+
+
+def fold_in_time(times: np.ndarray, folds: int, number: int) -> tuple[np.ndarray, np.ndarray]:
+    """As `fold`. The folds share out the latest third of the rows, and each trains on the rows just before its own."""
+    from sklearn.model_selection import TimeSeriesSplit
+
+    order, size = np.argsort(times, kind="stable"), len(times) // 3 // folds
+    scored = [rows for _, rows in TimeSeriesSplit(folds, test_size=size).split(order)] if size > 1 else []
+    ends = np.searchsorted(times[order], [times[order[rows[0]]] for rows in scored])  # equal times are not earlier
+    if not scored or ends[0] < 2:
+        raise InputError(f"folds: the rows have too few different times for {folds} folds; use fewer")
+    return order[ends[number] - ends[0] : ends[number]], order[scored[number]]
 
 
 def content_keys(x: np.ndarray) -> np.ndarray:

@@ -15,11 +15,11 @@ from paceline.models.activity import beat
 from paceline.models.engine import Batch, Engine, State
 from paceline.models.engines.graphs import Graph
 from paceline.models.model import AVERAGED, Model
-from paceline.models.params import Params
+from paceline.models.params import Params, balances
 from paceline.models.training import augment
 from paceline.models.training.averaging import Average
 from paceline.models.training.schedule import learning_rates
-from paceline.models.training.subsets import DeviceData, Rows, Subset
+from paceline.models.training.subsets import DeviceData, Rows, Scaling, Subset
 
 Metrics = dict[str, float]
 EVALUATION_ROWS = {"cpu": 256, "cuda": 512}
@@ -52,7 +52,8 @@ class Cohort:
         self.members: dict[int, Member] = {}
         self.epochs: dict[int, int] = {}  # completed, by slot
 
-        subset = data.subset(like.rows)
+        self._as_is = model.takes_integers(like.params, data.schema)
+        subset = data.subset(like.rows, self._as_is)
         batch_size = min(like.params.batch_size, len(subset.train))
         self.steps = len(subset.train) // batch_size
 
@@ -64,29 +65,31 @@ class Cohort:
         self._rates = zeros(self.steps, slots)
         self._taken, self._keys = zeros(2, self.steps, slots, dtype=torch.int32)
         self._cursor = zeros(1, dtype=torch.int64)
-        self._strength, self._loss = zeros(2, slots)
-        self._shift, self._scale = zeros(2, slots, 1, *subset.inputs.shift.shape) + 1
-        self._target_shift, self._target_scale = zeros(2, slots, 1, data.schema.targets) + 1
+        self._loss, self._strengths = zeros(slots), {kind: zeros(slots) for kind in augment.KINDS}
+        self._scaling = Scaling(*zeros(2, slots, 1, *subset.inputs.shift.shape) + 1)
+        self._target_scaling = Scaling(*zeros(2, slots, 1, data.schema.targets) + 1)
         self._train = zeros(slots, len(subset.train), dtype=torch.int64)
         self._validation = zeros(slots, len(subset.validation), dtype=torch.int64)
-        self._graph, self._augmenting = Graph(), False
+        self._graph = Graph()
+        self._augmenting: set[Any] = set()  # the kinds that a step applies
         self._average: Average | None = None  # of the last epoch
 
     def subset(self, slot: int) -> Subset:
-        return self.data.subset(self.members[slot].rows)
+        return self.data.subset(self.members[slot].rows, self._as_is)
 
     def add(self, member: Member, state: State | None = None, epoch: int = 0) -> int:
         """Starts a member, or continues it from its `state` after `epoch` epochs. Returns its slot."""
         if len(self.members) == self.slots:
             raise RuntimeError(f"all {self.slots} slots of the cohort are taken")
         slot = next(slot for slot in range(self.slots) if slot not in self.members)
-        params, subset = member.params, self.data.subset(member.rows)
+        params, subset = member.params, self.data.subset(member.rows, self._as_is)
         self.engine.load(slot, params, state or self.model.initial(params, member.seed, subset))
         self.members[slot], self.epochs[slot], self._average = member, epoch, None
-        self._strength[slot] = params.augment_strength if params.augment else 0
-        self._shift[slot], self._scale[slot] = subset.inputs.shift, subset.inputs.scale
-        if subset.targets:
-            self._target_shift[slot], self._target_scale[slot] = subset.targets.shift, subset.targets.scale
+        for kind, strengths in self._strengths.items():
+            strengths[slot] = params.augment_strength if params.augment == kind else 0
+        for stacked, own in (self._scaling, subset.inputs), (self._target_scaling, subset.targets):
+            if own:
+                stacked.shift[slot], stacked.scale[slot] = own.shift, own.scale
         self._train[slot], self._validation[slot] = subset.train, subset.validation
         return slot
 
@@ -148,6 +151,11 @@ class Cohort:
         chunks = rows.split(EVALUATION_ROWS[self.data.device.type], 1)
         return torch.cat([call(self._inputs(chunk)) for chunk in chunks], 1)
 
+    def fitting_rows(self, slot: int) -> Tensor:
+        """The rows to fit a head on, with each class as often as the member's training meets it."""
+        subset, member = self.subset(slot), self.members[slot]
+        return subset.train[subset.shuffle(member.seed, 0, True)] if balances(member.params) else subset.train
+
     def plan_epoch(self) -> None:
         """Lays out every step's rows, rates and keys on the host, so that each reaches the device in one copy."""
         steps, slots, batch_size = self._order.shape
@@ -155,7 +163,7 @@ class Cohort:
         seeds, taken = np.zeros(slots, np.int32), np.zeros((steps, slots), np.int32)
         for slot, member in self.members.items():
             epoch = self.epochs[slot]
-            shuffle = np.random.default_rng([member.seed, epoch]).permutation(self._train.shape[1])
+            shuffle = self.subset(slot).shuffle(member.seed, epoch, balances(member.params))
             shuffles[slot], rates[:, slot] = shuffle[: steps * batch_size], learning_rates(member.params, epoch, steps)
             seeds[slot], taken[:, slot] = member.seed, epoch * steps + np.arange(steps)
         rows = self._train.gather(1, torch.from_numpy(shuffles).to(self.data.device))
@@ -165,25 +173,25 @@ class Cohort:
         self._keys.copy_(masks.derive(torch.from_numpy(seeds), torch.from_numpy(taken)))
         self._cursor.zero_()
         self._loss.zero_()
-        augmenting = any(member.params.augment for member in self.members.values())
-        # A graph holds a whole step's memory, so there is only one. If it warps, it also serves members that do not.
-        if augmenting > self._augmenting or not self.graphed:
+        augmenting = {member.params.augment for member in self.members.values()} - {False}
+        # A graph holds a whole step's memory, so there is only one. If it augments, it also serves members that do not.
+        if augmenting - self._augmenting or not self.graphed:
             self._graph, self._augmenting = Graph(), augmenting
 
     def _inputs(self, rows: Tensor) -> Tensor:
         beat()
         x = self.data.x.index_select(0, rows.flatten()).unflatten(0, rows.shape)
-        x = x.float().sub_(self._shift).div_(self._scale)
-        return x.nan_to_num_(0) if self.data.schema.encoding else x
+        return self._scaling.apply(x, blanks=bool(self.data.schema.encoding))
 
     def _step(self) -> None:
         plans = self._order, self._rates, self._taken, self._keys
         rows, eta, taken, key = (plan.index_select(0, self._cursor)[0] for plan in plans)
         x, y = self._inputs(rows), self.data.y[rows]
-        if self._augmenting:
-            x = augment.warp(x, self._strength, key)
+        for kind, change in augment.KINDS.items():
+            if kind in self._augmenting:
+                x = change(x, self._strengths[kind], key)
         if self.data.schema.regression:
-            y = (y - self._target_shift) / self._target_scale
+            y = self._target_scaling.apply(y, blanks=False)
         self._loss += self.engine.step(Batch(x, y, eta, taken, key))
         self._cursor += 1
 

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -11,8 +12,7 @@ import torch
 from torch import Tensor
 
 from paceline.models import checksums
-from paceline.models.data.dataset import Dataset, Schema
-from paceline.models.data.splits import fold
+from paceline.models.data.dataset import AS_IS, Dataset, Normalise, Schema
 from paceline.models.engine import State
 
 
@@ -55,9 +55,16 @@ class Scaling:
             scale = (squares / count - shift.square()).clamp_min(0).sqrt()
         return cls((shift + origin)[0].nan_to_num(0, 0, 0).float(), torch.where(scale > 0, scale, constant)[0].float())
 
-    def apply(self, values: Tensor) -> Tensor:
-        """A blank, which is NaN, becomes 0."""
-        return ((values - self.shift) / self.scale).masked_fill(values.isnan(), 0)
+    @classmethod
+    def fixed(cls, values: Tensor, normalise: Normalise) -> Scaling:
+        shape = (values.shape[1], *[1] * (values.dim() - 2))
+        shift, scale = (torch.tensor(own, device=values.device).expand(shape[0]).reshape(shape) for own in normalise)
+        return cls(shift, scale)
+
+    def apply(self, values: Tensor, blanks: bool = True) -> Tensor:
+        """A blank, which is NaN, becomes 0. Without `blanks`, the values are known to have none."""
+        scaled = (values - self.shift).div_(self.scale)
+        return scaled.nan_to_num_(0, math.inf, -math.inf) if blanks else scaled
 
     def invert(self, values: Tensor) -> Tensor:
         return values * self.scale.to(values.device) + self.shift.to(values.device)
@@ -85,6 +92,22 @@ class Subset:
     def schema(self) -> Schema:
         return self.data.schema
 
+    def shuffle(self, seed: int, epoch: int, balanced: bool = False) -> np.ndarray:
+        """An epoch's places among the training rows: each once, or as many in all but equally many of each class."""
+        random = np.random.default_rng([seed, epoch])
+        order = random.permutation(len(self.train))
+        if not balanced:
+            return order
+        # Systematic sampling: a row is drawn as often as its weight says, rounded up or down.
+        order = order[np.argsort(self._classes[order], kind="stable")]
+        ends = np.cumsum(1 / np.bincount(self._classes)[self._classes[order]])
+        marks = (np.arange(len(order)) + random.random()) * (ends[-1] / len(order))
+        return random.permutation(order[np.searchsorted(ends[:-1], marks)])
+
+    @cached_property
+    def _classes(self) -> np.ndarray:
+        return self.data.y[self.train].cpu().numpy()
+
     def shared(self, name: str, compute: Callable[[], State]) -> State:
         """`compute()`, done once for these rows however many trials ask for it under this name."""
         return self.data.shared(f"{name}-{self.rows.folds}-{self.rows.fold}-{int(self.rows.refit)}", compute)
@@ -96,24 +119,26 @@ class DeviceData:
         with warnings.catch_warnings(action="ignore"):  # arrays in Ray's object store are read-only, as these stay
             self.x, self.y = torch.as_tensor(dataset.x, device=device), torch.as_tensor(dataset.y, device=device)
         self._dataset, self._scaling, self._shelf = dataset, scaling, shelf
-        self._subsets: dict[Rows, Subset] = {}
+        self._subsets: dict[tuple[Rows, bool], Subset] = {}
         self._shared: dict[str, State] = {}
 
     def on(self, device: torch.device) -> DeviceData:
         return DeviceData(self._dataset, self._scaling, device, self._shelf)
 
-    def subset(self, rows: Rows) -> Subset:
-        if rows not in self._subsets:
+    def subset(self, rows: Rows, as_is: bool = False) -> Subset:
+        """With `as_is`, its inputs are not scaled, whatever the data asks for."""
+        if (rows, as_is) not in self._subsets:
             train, validation = (torch.from_numpy(part).to(self.device) for part in self._split(rows))
-            inputs = Scaling.fit(self.x, train, self._scaling)
+            fixed = AS_IS if as_is else self.schema.normalise
+            inputs = Scaling.fixed(self.x, fixed) if fixed else Scaling.fit(self.x, train, self._scaling)
             targets = Scaling.fit(self.y, train, "standard", constant=1) if self.schema.regression else None
-            self._subsets[rows] = Subset(self, rows, train, validation, inputs, targets)
-        return self._subsets[rows]
+            self._subsets[rows, as_is] = Subset(self, rows, train, validation, inputs, targets)
+        return self._subsets[rows, as_is]
 
     def _split(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         dataset = self._dataset
         if rows.folds > 1:
-            return fold(dataset.y, rows.folds, rows.fold, dataset.groups)
+            return dataset.fold(rows.folds, rows.fold)
         size = len(dataset.y) if rows.refit else dataset.train_size
         return np.arange(size), np.arange(size, len(dataset.y))
 

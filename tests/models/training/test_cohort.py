@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from paceline.models.data.dataset import Dataset, Schema
+from paceline.models.errors import InputError
 from paceline.models.sresnet import SResNetModel, SResNetParams
 from paceline.models.training import augment
 from paceline.models.training.cohort import Cohort, Member, diverged
@@ -116,3 +117,34 @@ def test_a_full_cohort_refuses_a_member_and_an_empty_one_trains_nothing():
         cohort.add(member(1))
     cohort.remove(0)
     assert cohort.train_epoch() == {}
+
+
+def test_photo_augmentation_mirrors_and_shifts_by_whole_pixels_for_those_who_ask():
+    images = torch.arange(3 * 16 * 24.0).view(3, 16, 24).expand(2, 600, -1, -1, -1)
+    changed = augment.flip_and_crop(images, torch.tensor([1.0, 0]), torch.tensor([5, 5], dtype=torch.int32))
+    padded = torch.nn.functional.pad(images[0, 0], (3, 3, 2, 2), "reflect")
+    crops = [padded[:, top : top + 16, left : left + 24] for top in range(5) for left in range(7)]
+    expected = torch.stack([*crops, *(crop.flip(2) for crop in crops)])
+    assert torch.equal(changed[0].unique(dim=0), expected.unique(dim=0)) and torch.equal(changed[1], images[1])
+
+    kinds = member(), member(augment=True), member(augment="photo")
+    together = cohort_of(*kinds).train_epoch()
+    assert together == {slot: cohort_of(own).train_epoch()[0] for slot, own in enumerate(kinds)}
+    assert len({own["train_loss"] for own in together.values()}) == 3
+
+
+def test_balanced_member_meets_each_class_equally_often_and_is_scored_as_the_others():
+    y = np.r_[[0] * 40, [1] * 5, [2] * 3, [0] * 11, 1]
+    x = np.random.default_rng(0).normal(size=(60, 1, 6, 6)).astype(np.float32)
+    data = DeviceData(Dataset(Schema((1, 6, 6), (0, 1, 2)), x, y, 48), "standard", torch.device("cpu"))
+    cohort = cohort_of(member(), member(class_weight="balanced"), data=data)
+    batches = record_batches(cohort)
+    metrics = cohort.train_epoch()
+    plain, balanced = torch.cat([batch.y for batch in batches], 1)
+    assert (plain.bincount().tolist(), balanced.bincount().tolist()) == ([40, 5, 3], [16, 16, 16])
+    assert data.y[cohort.fitting_rows(1)].bincount().tolist() == [16, 16, 16]
+    assert len(torch.cat([batch.x[1] for batch in batches]).unique(dim=0)) == 16 + 5 + 3
+    outputs = cohort.evaluate(cohort.engine.predict, torch.arange(48, 60).expand(2, -1))[1]
+    assert metrics[1]["val_loss"] == pytest.approx(torch.nn.functional.cross_entropy(outputs, data.y[48:]).item())
+    with pytest.raises(InputError, match="class_weight: it needs one class a row"):
+        MODEL.check_meaning(member(class_weight="balanced").params, make_data(regression=True).schema)
