@@ -71,6 +71,12 @@ def _interval(
     return (whole + (np.quantile(values, [0.025, 0.975]) - whole) * math.sqrt(draws / len(sizes))).tolist()
 
 
+def of_a_share(share: float, count: int, resampled: list[float] | None) -> list[float] | None:
+    """Rows without one mistake give none however they are resampled. For them, this is the exact binomial interval."""
+    reach = 1 - 0.025 ** (1 / count)
+    return [0, reach] if share == 0 else [1 - reach, 1] if share == 1 else resampled
+
+
 def _attempt(measure: Measure, outputs: Tensor, targets: Tensor) -> float | None:
     """A user's metric may refuse rows that lack a class, or outputs that are all alike."""
     try:

@@ -1,6 +1,6 @@
-"""A study's winner, ready to use: the ensemble of its refit seeds, on the CPU."""
+"""A study's winner, ready to use: the ensemble of its refitted members, on the CPU."""
 
-import math
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,10 @@ from paceline.models.errors import InputError
 from paceline.models.model import METRICS, Model
 from paceline.models.params import Params
 from paceline.models.training import heads, svm
+from paceline.models.training.ensembles import mean_outputs
 from paceline.models.training.subsets import Scaling
 
-FORMAT = 1
+FORMAT = 2  # adds `members`, the settings of each
 DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
 CHUNK_ROWS = 256
 
@@ -63,14 +64,29 @@ class _Network:
 
 
 class Predictor:
-    """`members` come from `heads.export_members`. One that diverged is counted, and left out of the ensemble."""
+    """`members` come from `heads.export_members`. One that diverged is counted, and left out of the ensemble.
 
-    def __init__(self, model: Model[Any], params: Params, schema: Schema, head: str, members: list[State]) -> None:
+    `params` are the winner's. In an ensemble of several trials, `settings` has each member's own.
+    """
+
+    def __init__(
+        self,
+        model: Model[Any],
+        params: Params,
+        schema: Schema,
+        head: str,
+        members: list[State],
+        settings: Sequence[Params] = (),
+    ) -> None:
         self.model, self.params, self.schema, self.head, self.members = model, params, schema, head, members
-        sound = [state for state in members if not any(tensor.isnan().any() for tensor in state.values())]
-        if not sound:
+        self.settings = [*settings] or [params] * len(members)
+        self._networks = [
+            _Network(model.build(own, schema), state)
+            for own, state in zip(self.settings, members, strict=True)
+            if not any(tensor.isnan().any() for tensor in state.values())
+        ]
+        if not self._networks:
             raise InputError(f"params.eta: all {len(members)} seeds diverged; lower it from {params.eta:g}")
-        self._networks = [_Network(model.build(params, schema), state) for state in sound]
 
     def predict(self, x: Any) -> np.ndarray:
         """The user's labels [N], 0 or 1 for each of `schema.classes` [N, classes], or values [N, targets].
@@ -112,7 +128,8 @@ class Predictor:
             described = figures.describe(measure, outputs, ensemble, targets, constant, split.groups)
             report["objective"] = {"name": objective.removeprefix("val_")} | described
         if self.schema.task == "classification":
-            count = self.schema.outputs
+            count, units = self.schema.outputs, len(targets if split.groups is None else np.unique(split.groups))
+            report["interval"] = figures.of_a_share(report["ensemble"], units, report["interval"])
             confusion = torch.bincount(targets * count + predicted, minlength=count**2).view(count, count)
             report |= {"confusion": confusion.tolist(), "classes": list(self.schema.classes)}
         return report
@@ -137,6 +154,7 @@ class Predictor:
             "params": self.params.model_dump(mode="json"),
             "schema": self.schema,
             "head": self.head,
+            "members": [own.model_dump(mode="json") for own in self.settings],
         }
         (folder / DESCRIPTION).write_bytes(_JSON.dump_json(description, indent=2))
 
@@ -144,13 +162,14 @@ class Predictor:
     def load(cls, folder: Path) -> Predictor:
         try:
             description = _JSON.validate_json((folder / DESCRIPTION).read_bytes())
-            if (found := description["format"]) != FORMAT:
-                raise ValueError(f"it has format {found}, and this version of paceline reads format {FORMAT}")
+            if (found := description["format"]) not in range(1, FORMAT + 1):
+                raise ValueError(f"it has format {found}, and this version of paceline reads up to {FORMAT}")
             model = registry.find(description["model"], folder)
             params, schema = model.params(**description["params"]), _SCHEMA.validate_python(description["schema"])
             if not (weights := checksums.loads((folder / WEIGHTS).read_bytes())):
                 raise ValueError(f"{WEIGHTS} is damaged. Running its study again writes it anew")
-            return cls(model, params, schema, description["head"], separate(weights))
+            settings = [model.params(**own) for own in description.get("members", ())]
+            return cls(model, params, schema, description["head"], separate(weights), settings)
         except (OSError, KeyError, ValueError) as error:
             raise InputError(f"{folder}: cannot load the model: {error}") from error
 
@@ -170,9 +189,5 @@ class Predictor:
         return outputs
 
     def _ensemble(self, outputs: Tensor, with_head: bool = True) -> Tensor:
-        """Softmax heads average their probabilities, given back as logits. Others average their outputs."""
-        if self.schema.multilabel:
-            return outputs.double().sigmoid().mean(0).logit(1e-15).float()
-        if (self.head == heads.SOFTMAX or not with_head) and not self.schema.regression:
-            return outputs.log_softmax(2).logsumexp(0) - math.log(len(outputs))
-        return outputs.mean(0)
+        """An SVM's scores are no logits, and are averaged as they are."""
+        return outputs.mean(0) if with_head and self.head != heads.SOFTMAX else mean_outputs(outputs, self.schema.task)

@@ -12,7 +12,11 @@ from paceline.models.custom.code import Code
 from paceline.models.errors import InputError, nearest
 from paceline.models.model import Model
 
-BUILT_IN = {"sresnet": "paceline.models.sresnet:SResNetModel", "dbn": "paceline.models.dbn:DBNModel"}
+BUILT_IN = {
+    "sresnet": "paceline.models.sresnet:SResNetModel",
+    "dbn": "paceline.models.dbn:DBNModel",
+    "mlp": "paceline.models.mlp:MLPModel",
+}
 GROUP = "paceline.models"
 
 

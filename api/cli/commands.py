@@ -33,10 +33,10 @@ def _run(args: argparse.Namespace) -> int:
     from paceline.search.driver.running import catch_signals, run
     from paceline.search.spec.parsing import read_spec
 
-    spec, folder = read_spec(args.study, args.set)
+    spec, folder = read_spec(args.study, args.set, args.label)
     if args.dry_run:
         return _dry_run(spec, folder, args.json)
-    if spec.model in BUILT_IN:  # a user's code may hold files that only the last collection flushes
+    if spec.model in (*BUILT_IN, "auto"):  # a user's code may hold files that only the last collection flushes
         atexit.register(gc.freeze)  # saves half a second
     # Standard output is for the result alone, whatever Ray or a user's model prints.
     with catch_signals() as (stop, _), redirect_stdout(sys.stderr), report.live(spec.name):
@@ -175,7 +175,10 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     run = command("run", _run, "Run a study. The same name resumes it, and a larger budget extends it")
-    run.add_argument("study", metavar="STUDY", help="digits, usps, mnist, mnist-dbn, or a YAML or JSON file")
+    run.add_argument(
+        "study", metavar="STUDY", help="your data, a YAML or JSON spec, or digits, usps, mnist or mnist-dbn"
+    )
+    run.add_argument("--label", metavar="COLUMN", help="the table's column to predict")
     run.add_argument("--set", action="append", default=[], metavar="a.b=VALUE", help="change a part of the spec")
     run.add_argument("--dry-run", action="store_true", help="only check the study, and estimate its time")
     doctor = command("doctor", _doctor, "Check which devices and engines work here, and how fast they are")

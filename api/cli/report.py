@@ -35,9 +35,9 @@ def figure(name: str, value: Any, task: str | None = None) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def _spread(name: str, figures: Spread, task: str | None) -> str:
+def _spread(name: str, figures: Spread, task: str | None, unit: str = "seed") -> str:
     spread = "" if figures.sd is None else f" ± {figure(name, figures.sd, task)}"
-    return f"{figure(name, figures.mean, task)}{spread} over {figures.seeds} seed{'s' * (figures.seeds > 1)}"
+    return f"{figure(name, figures.mean, task)}{spread} over {figures.seeds} {unit}{'s' * (figures.seeds > 1)}"
 
 
 def _duration(seconds: float) -> str:
@@ -91,8 +91,8 @@ def _test_figures(summary: Summary) -> list[tuple[str, str, TestFigure]]:
     return [*figures, ("RMSE" if summary.task == "regression" else "error", "test_error", error)]
 
 
-def _tested(name: str, test: TestFigure, task: str | None) -> str:
-    text = f"{_spread(name, test, task)}; ensemble {figure(name, test.ensemble, task)}"
+def _tested(name: str, test: TestFigure, task: str | None, unit: str) -> str:
+    text = f"{_spread(name, test, task, unit)}; ensemble {figure(name, test.ensemble, task)}"
     if test.interval:
         text += f" (95% interval {' to '.join(figure(name, end, task) for end in test.interval)})"
     return text if test.trivial is None else f"{text}; trivial model {figure(name, test.trivial, task)}"
@@ -116,11 +116,16 @@ def describe(summary: Summary) -> str:
         if second := winner.runner_up:
             verdict = "within noise of the winner" if second.within_noise else "clearly behind"
             rows.append(("Runner-up", f"trial {second.number}: {_spread(objective, second, task)}, {verdict}"))
-        if winner.epoch:
+        if blend := winner.ensemble:
+            ours, theirs = (figure(objective, value, task) for value in (blend.value, blend.seeds_value))
+            numbers = ", ".join(map(str, blend.trials))
+            rows.append(("Ensemble", f"trials {numbers}: {objective} {ours}, against {theirs} for the winner's seeds"))
+        elif winner.epoch:
             rows.append(("Weights", f"{'the mean over' if winner.averaged else 'at the end of'} epoch {winner.epoch}"))
         if winner.heads:
             rows.append(("Head", winner.head))
-        rows += [(f"Test {label}", _tested(name, test, task)) for label, name, test in _test_figures(summary)]
+        unit = "member" if winner.ensemble else "seed"
+        rows += [(f"Test {label}", _tested(name, test, task, unit)) for label, name, test in _test_figures(summary)]
     if summary.edges and summary.state == "finished":
         ends = ", ".join(f"params.{name}.{end}" for name, end in summary.edges.items())
         advice = "To look further, widen that, raise the budget, and run the study again: it keeps its trials"

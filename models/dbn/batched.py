@@ -2,12 +2,12 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from paceline.models.data.dataset import Schema
 from paceline.models.dbn import DBNParams
 from paceline.models.dbn.network import DBN, LMS_PRECISION, dropout_mask
 from paceline.models.engine import Batch, Engine, Memory, State
+from paceline.models.engines.losses import loss_and_gradient, one_hot
 from paceline.models.engines.reference import trainable
 from paceline.models.engines.stack import Stack
 
@@ -32,7 +32,7 @@ class BatchedEngine(Engine):
         self._values = self._stack.views(self._stack.values) | self._frozen  # [K, units, inputs] and [K, units]
         self._grads = self._stack.views(self._stack.grads)
         self._keep = torch.ones(len(template.keep), slots, device=device)
-        self._classes = torch.arange(schema.outputs, device=device)
+        self._lms = template.lms
         self._schema, self._gain, self._noprop = schema, template.gain, params.fine_tuning == "noprop"
 
     @property
@@ -88,16 +88,7 @@ class BatchedEngine(Engine):
 
     def _loss(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """Each member's mean loss [K], and its gradient by the outputs."""
-        rows = outputs.shape[1]
-        if y.is_floating_point():
-            miss = outputs - y
-            return miss.square().mean((1, 2)), miss * (2 / miss[0].numel())
-        if y.dim() > 2:
-            losses = functional.binary_cross_entropy_with_logits(outputs, y.float(), reduction="none")
-            return losses.mean((1, 2)), (outputs.sigmoid() - y) / y[0].numel()
-        one_hot = (y[..., None] == self._classes).float()
-        if self._noprop:  # Widrow and Hoff's LMS rule
-            miss = outputs / LMS_PRECISION - one_hot
-            return miss.square().sum((1, 2)) / (2 * rows), miss / (rows * LMS_PRECISION)
-        logs = outputs.log_softmax(2)
-        return -logs.gather(2, y[..., None]).mean((1, 2)), (logs.exp() - one_hot) / rows
+        if not self._lms:
+            return loss_and_gradient(outputs, y)
+        rows, miss = outputs.shape[1], outputs / LMS_PRECISION - one_hot(y, outputs.shape[2])  # Widrow and Hoff's rule
+        return miss.square().sum((1, 2)) / (2 * rows), miss / (rows * LMS_PRECISION)

@@ -140,7 +140,7 @@ class SResNetModel(Model[SResNetParams]):
 
     def check(self, params: SResNetParams, schema: Schema) -> None:
         if len(schema.input_shape) != 3:
-            raise InputError("model: sresnet needs images; give flat rows of pixels a data.shape, or use model: dbn")
+            raise InputError("model: sresnet needs images; give flat rows of pixels a data.shape, or use model: mlp")
         if min(schema.input_shape[1:]) < 4:
             raise InputError(f"model: sresnet pools twice, so images must be 4x4 or more, got {schema.input_shape[1:]}")
         if schema.task != "classification" and params.head not in ("auto", "softmax"):

@@ -72,11 +72,11 @@ def _check(model: Model[Any], values: dict[str, Any], schema: Schema, legacy: bo
     """Returns why the network cannot be built, and raises for any other fault."""
     params = model.params(**values)
     try:
-        model.size(params, schema)
+        size = model.size(params, schema)
     except Unbuildable as error:
         return error
     model.check(params, schema)
-    if (size := model.size(params, schema)) > MAX_PARAMETERS:
+    if size > MAX_PARAMETERS:
         raise SpecError(("params", f"the network could have {size:,} parameters; the limit is {MAX_PARAMETERS:,}"))
     if not legacy:
         model.check_meaning(params, schema)

@@ -1,8 +1,8 @@
 """Turns a spec into what it names: the model, the space and the data. All bad input shows here, before Ray starts."""
 
-import tempfile
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import cache, partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from platform import python_version
@@ -10,18 +10,15 @@ from typing import Any
 
 from paceline.models import registry
 from paceline.models.data.dataset import Dataset, Split
-from paceline.models.data.loading import load
 from paceline.models.data.splits import fold
 from paceline.models.errors import InputError
-from paceline.search.checks import outline, preflight
+from paceline.search.checks import defaults, outline, preflight
+from paceline.search.checks.reading import UPLOAD as UPLOAD
+from paceline.search.checks.reading import read_data
 from paceline.search.checks.user_process import Died, UserProcess
 from paceline.search.spec.space import Space
 from paceline.search.spec.study_spec import SpecError, StudySpec
-from paceline.search.storage.file_store import Store
 from paceline.search.storage.record import DataReading, Origin
-
-# `data: {path: upload:ID}` names the one file in the store's folder datasets/ID.
-UPLOAD = "upload:"
 
 
 @dataclass(frozen=True)
@@ -40,6 +37,9 @@ class Problem:
 
         Given a `process`, none of a user's code runs in this one.
         """
+        data = cache(partial(read_data, spec, folder, legacy))
+        if defaults.leaves_network_open(spec):
+            spec = defaults.filled(spec, data()[0])
         code = spec.model.rpartition(":")[0]
         top = code.partition(".")[0]  # of package.module
         beside = folder if any((folder / name).exists() for name in (code, top, f"{top}.py")) else None
@@ -47,7 +47,8 @@ class Problem:
         space = Space(spec, outline.find(spec, beside, process) if process else registry.find(spec.model, beside))
         if not legacy:
             space.check_baseline()
-        dataset, read_test = _load(spec, folder, legacy)
+        dataset, read_test = data()  # only now, so that a slip in the spec does not wait for a large file
+        space = Space(spec := defaults.filled(spec, dataset), space.model)
         notes = preflight.check(space, dataset.schema, process.call if process else preflight.here, legacy)
         if spec.folds > 1 and len(fold(dataset.y, spec.folds, 0, dataset.groups)[1]) < 2:
             different = len(dataset.y if dataset.groups is None else set(dataset.groups.tolist()))
@@ -80,27 +81,6 @@ class Problem:
             folder=str(self.folder),
             versions={"python": python_version()} | _versions(),
         )
-
-
-def _load(spec: StudySpec, folder: Path, legacy: bool) -> tuple[Dataset, Callable[[], Split]]:
-    data = spec.data
-    if isinstance(data, str):
-        return load(data)
-    if not data.path.startswith(UPLOAD):
-        path = Path(data.path).expanduser()
-        return load(data.model_copy(update={"path": str(folder / path if (folder / path).exists() else path)}), legacy)
-    upload, copy = data.path.removeprefix(UPLOAD), tempfile.TemporaryDirectory()
-    if upload.isalnum():
-        (Store.configured() / "datasets" / upload).download(Path(copy.name))
-    if not (file := next(Path(copy.name).iterdir(), None)):
-        raise InputError(f"data.path: no data set was uploaded as {upload}")
-    dataset, read_test = load(data.model_copy(update={"path": str(file)}), legacy)
-
-    def read_test_from_copy() -> Split:
-        with copy:
-            return read_test()
-
-    return dataset, read_test_from_copy
 
 
 def _versions() -> dict[str, str]:

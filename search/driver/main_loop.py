@@ -20,7 +20,7 @@ from paceline.search.driver.progress import Progress
 from paceline.search.driver.workers import Workers
 from paceline.search.errors import StudyFailed, redact
 from paceline.search.stages import verdict
-from paceline.search.stages.confirmation import Members
+from paceline.search.stages.confirmation import Refit
 from paceline.search.stages.coordinator import Coordinator
 from paceline.search.storage.record import Conclusion, Verdict
 from paceline.search.storage.status import StudyState
@@ -122,24 +122,19 @@ class Driver:
 
     def _conclude(self, coordinator: Coordinator) -> None:
         study, previous = self._study, self._study.record().result
-        if coordinator.choice:
-            winner, best = coordinator.choice
-            exported = study.store / f"model-{winner.number}"
+        if coordinator.choice and isinstance(refit := coordinator.stage, Refit):
+            (winner, best), name = coordinator.choice, refit.model
             # An extension may have found nothing better.
-            if previous and previous.winner == winner.number and intact(exported.get("weights.safetensors")):
+            if previous and previous.model == name and intact((study.store / name).get("weights.safetensors")):
                 test_error = previous.best.test_error
             else:
-                assert isinstance(coordinator.stage, Members)
-                keys = sorted(key for key, result in coordinator.stage.results.items() if not result.diverged)
                 self._lease.update(state="running", reason=None, phase="test", running={}, workers=0)
                 test_error = self._in_background(
-                    lambda: verdict.test_and_export(study, self._problem, winner, best.head, keys)
+                    lambda: verdict.test_and_export(study, self._problem, winner, best.head, refit.members(), name)
                 )
             self._check()
             tested, trials = Verdict(**dict(best), test_error=test_error), len(study.trials())
-            study.set(
-                "result", Conclusion(winner=winner.number, trials=trials, model=f"model-{winner.number}", best=tested)
-            )
+            study.set("result", Conclusion(winner=winner.number, trials=trials, model=name, best=tested))
         with suppress(OSError):
             for scratch in ("checkpoints", "shared"):
                 (study.store / scratch).clear()

@@ -56,7 +56,7 @@ def run(
         problem, studies = check(spec, folder or Path.cwd(), process), Studies()
         with suppress(UnknownStudy):
             await_vacancy(studies.get(spec.name))
-        study = studies.admit(spec)
+        study = studies.admit(problem.space.spec)
         if not _has_trained(study):
             study.set("origin", problem.origin())
         if spec.warm_start and study.record().warm_start is None:

@@ -6,27 +6,34 @@ from typing import Any
 
 from paceline.models import metrics
 from paceline.search.errors import Conflict
-from paceline.search.spec.study_spec import STORED, Range, StudySpec
+from paceline.search.spec.study_spec import AUTO, STORED, Range, StudySpec
 
 _ABSENT = "(not given)"
 
 
 def from_storage(content: Mapping[str, Any]) -> StudySpec:
-    """Studies of release 0.1.0 lack `scored_at` and `confirm.racing`, and get the values that match its rules."""
+    """A rule that a study lacks came after it, and gets the value that changes nothing."""
     confirm = content.get("confirm")
-    rules = {"confirm": {"racing": False} | confirm} if isinstance(confirm, dict) else {}
+    rules = {"confirm": {"racing": False, "ensemble": False} | confirm} if isinstance(confirm, dict) else {}
     return StudySpec.model_validate({"scored_at": "last", **content, **rules}, context=STORED)
 
 
 def continued(stored: StudySpec, new: StudySpec) -> StudySpec:
     """`new`, with the stored rules wherever it leaves them to the defaults, which may have changed since."""
-    rules = {name: getattr(stored, name) for name in ("pruner", "scored_at") if name not in new.model_fields_set}
-    if stored.confirm and new.confirm and "racing" not in new.confirm.model_fields_set:
-        rules["confirm"] = new.confirm.model_copy(update={"racing": stored.confirm.racing})
+    open_fields = ["pruner", "scored_at", "model", "folds", *["objective"] * ("class_weight" in new.params)]
+    rules = {name: getattr(stored, name) for name in open_fields if name not in new.model_fields_set}
+    if new.model == AUTO:
+        rules["model"] = stored.model
+    if stored.confirm and new.confirm:
+        kept = {"racing", "ensemble"} - new.confirm.model_fields_set
+        rules["confirm"] = new.confirm.model_copy(update=stored.confirm.model_dump(include=kept))
+    if not isinstance(stored.data, str) and not isinstance(new.data, str) and "task" not in new.data.model_fields_set:
+        rules["data"] = new.data.model_copy(update={"task": stored.data.task})
     if set(stored.maximize) <= set(new.maximize) <= {*stored.maximize, *metrics.BUILT_IN}:
         rules["maximize"] = stored.maximize  # a user's metric may have had the name before a built-in one did
-    order = [name for name in stored.params | new.params if name in new.params]  # a grid depends on it
-    return new.model_copy(update=rules | {"params": {name: new.params[name] for name in order}})
+    named = stored.params | new.params  # in the stored order, on which a grid depends
+    params = {name: named[name] for name in named if name in new.params or new.takes_ranges(stored.model)}
+    return new.model_copy(update=rules | {"params": params})
 
 
 def extends(stored: StudySpec, new: StudySpec) -> bool:
@@ -42,14 +49,17 @@ def extends(stored: StudySpec, new: StudySpec) -> bool:
         before = stored.params.get(name)
         if isinstance(domain, Range) and isinstance(before, Range) and domain != before and domain.covers(before):
             allowed |= {f"params.{name}.low", f"params.{name}.high"}
-    changes = [
-        f"  {field}: {old!r} -> {value!r}"
+    changes = {
+        field: f"  {field}: {old!r} -> {value!r}"
         for field, old, value in _differences(stored.model_dump(mode="json"), new.model_dump(mode="json"))
         if field not in allowed
-    ]
+    }
+    if changes and all(field.startswith("budget.") for field in changes):
+        advice = "To end it early, stop it. To go on, keep its budget or raise it"
+        raise Conflict("\n".join([f"the budget of study {new.name} cannot be lowered. {advice}", *changes.values()]))
     if changes:
         advice = "Only its budget can be raised and its ranges widened; else use a new name"
-        raise Conflict("\n".join([f"study {new.name} exists with another spec. {advice}", *changes]))
+        raise Conflict("\n".join([f"study {new.name} exists with another spec. {advice}", *changes.values()]))
     return bool(allowed)
 
 

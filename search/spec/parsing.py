@@ -1,7 +1,10 @@
 """Reads a spec from text, a file or a preset."""
 
 import json
+import os
 import re
+import unicodedata
+import zlib
 from collections.abc import Iterable
 from itertools import pairwise
 from pathlib import Path
@@ -10,9 +13,11 @@ from typing import Any, cast
 import yaml
 
 from paceline.models.errors import InputError, nearest
-from paceline.search.spec.study_spec import SpecError, StudySpec, parse_spec
+from paceline.search.spec.study_spec import AUTO, SpecError, StudySpec, parse_spec
 
 MAX_BYTES, MAX_DEPTH, MAX_ALIASES = 256 * 1024, 16, 24
+FILE_BUDGET = {"trials": 64, "time": "10m"}
+SPEC_SUFFIXES = (".yaml", ".yml", ".json")
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parents[1] / "presets").glob("*.yaml"))}
 
 
@@ -90,9 +95,48 @@ def parse_text(text: str | bytes, is_json: bool = False) -> Any:
         raise SpecError(("spec", f"is not valid {'JSON' if is_json else 'YAML'}: {cause:.400}")) from None
 
 
-def read_spec(study: str | Path, overrides: Iterable[str] = ()) -> tuple[StudySpec, Path]:
-    """The spec of a preset or a file after `a.b=value` overrides, and the folder that its paths start from."""
+def for_file(name: str, path: str, label: str | None = None) -> dict[str, Any]:
+    """The spec of a study of that data, with the default model and ranges."""
+    data = {"path": path} | ({"label": label} if label is not None else {})
+    return {"name": name, "model": AUTO, "data": data, "budget": FILE_BUDGET}
+
+
+def read_spec(study: str | Path, overrides: Iterable[str] = (), label: str | None = None) -> tuple[StudySpec, Path]:
+    """The spec of a preset, a file or bare data after `a.b=value` overrides, and where its paths start."""
     path = PRESETS.get(str(study), Path(study))
+    if _is_data(path):
+        path = Path(os.path.abspath(path))  # noqa: PTH100, since `resolve` would rename a link
+        content = for_file(_name_of(path), path.name, label)
+    else:
+        content = _read(path, study)
+        overrides = [*overrides, *[f"data.label={json.dumps(label)}"] * (label is not None)]
+    for override in overrides:
+        content = _override(content, override)
+    return parse_spec(content), Path.cwd() if str(study) in PRESETS else path.absolute().parent
+
+
+def _is_data(path: Path) -> bool:
+    """A spec may have any name, so a file with no known suffix is data only if it is no YAML mapping."""
+    if path.is_dir():
+        return True
+    if not path.is_file() or path.suffix.lower() in SPEC_SUFFIXES:
+        return False
+    try:
+        return "data" not in _read(path, path)
+    except InputError:
+        from paceline.models.data.loading import SUFFIXES
+
+        return path.suffix.lower() in (*SUFFIXES, ".data", ".dat")
+
+
+def _name_of(data: Path) -> str:
+    stem = data.name if data.is_dir() else re.sub(r"(\.[A-Za-z]\w*){1,2}$", "", data.name)
+    plain = unicodedata.normalize("NFKD", stem).encode("ascii", "ignore").decode()
+    name = re.sub(r"[^A-Za-z0-9._-]+", "-", plain).strip("._-")[:63]
+    return name or f"data-{zlib.crc32(os.fsencode(stem)):08x}"
+
+
+def _read(path: Path, study: str | Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             content = parse_text(file.read(MAX_BYTES + 1), path.suffix.lower() == ".json")
@@ -100,10 +144,7 @@ def read_spec(study: str | Path, overrides: Iterable[str] = ()) -> tuple[StudySp
         raise InputError(f"{study}: {error.strerror}. As a preset, {nearest(str(study), PRESETS)}") from None
     if not isinstance(content, dict):
         raise SpecError(("spec", f"{study} must hold keys and values, such as `data: digits`"))
-    content.setdefault("name", path.stem)
-    for override in overrides:
-        content = _override(content, override)
-    return parse_spec(content), Path.cwd() if str(study) in PRESETS else path.absolute().parent
+    return {"name": path.stem} | content
 
 
 def _override(content: dict[str, Any], override: str) -> dict[str, Any]:

@@ -28,6 +28,7 @@ from paceline.models.errors import InputError, nearest
 from paceline.models.metrics import BUILT_IN as BUILT_IN_METRICS
 
 STORED = "stored"  # the context in which a spec from the storage is validated
+AUTO = "auto"  # as a model: the one that suits the data, with its default ranges
 MAX_TRIALS = 100_000
 NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$"
 
@@ -124,6 +125,7 @@ class Confirm(Section):
     top: int = Field(4, ge=1, le=32)
     seeds: int = Field(5, ge=1, le=32)
     racing: bool = Field(True, description="If false, every leader gets all seeds, and that is outside `budget.time`")
+    ensemble: bool = Field(True, description="Whether several trials may be the model, if they beat the winner's seeds")
 
 
 class Limit(Section):
@@ -184,7 +186,7 @@ Confirmation = Annotated[
 
 class StudySpec(Section):
     name: str = Field(pattern=NAME)
-    model: str = Field("sresnet", min_length=1, max_length=1024)
+    model: str = Field("sresnet", min_length=1, max_length=1024, description="If not given, mlp for a table")
     data: Data
     params: dict[str, Parameter] = Field({}, max_length=100, description="A value fixes, a range or a list searches")
     objective: Objectives = ["val_loss"]
@@ -217,6 +219,12 @@ class StudySpec(Section):
     def metrics(self) -> list[str]:
         """Those that it names."""
         return [*dict.fromkeys([*self.objective, *self.constraints])]
+
+    def takes_ranges(self, model: str) -> bool:
+        """Whether, if that is its model, default ranges stand in for the parameters that it does not name."""
+        if self.model == AUTO or "model" not in self.model_fields_set:
+            return self.model == AUTO or model == "mlp"
+        return self.model == model == "mlp" and all(_form(value) == "<value>" for value in self.params.values())
 
     def sign(self, objective: str) -> int:
         """The factor that makes less of an objective better."""

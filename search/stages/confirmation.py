@@ -1,4 +1,4 @@
-"""The stages after the search: the leaders again over fresh seeds, then the winner's refit.
+"""The stages after the search: the leaders again over fresh seeds, the choice of an ensemble, then the refit.
 
 Only validation scores are known here. Each member's result is stored as it arrives, so neither a resumed nor an
 extended study trains it again.
@@ -14,10 +14,12 @@ from paceline.search.spec.space import Space
 from paceline.search.stages import standings
 from paceline.search.stages.clock import FIRST_SEEDS, Clock
 from paceline.search.stages.searching import derive_seed
-from paceline.search.storage.record import MEMBER, MemberResult, Selection, finite
+from paceline.search.storage.record import MEMBER, Ensemble, MemberResult, Selection, finite
 from paceline.search.storage.trials import Trial, ranked
 from paceline.search.studies import Study
-from paceline.search.worker.messages import Assignment, Report
+from paceline.search.worker.messages import OUTPUTS, Assignment, Report
+
+CANDIDATES = 24  # the best trials, among which an ensemble is picked
 
 
 class Members(ABC):
@@ -27,10 +29,10 @@ class Members(ABC):
 
     def __init__(self, study: Study, space: Space, clock: Clock, possible: list[Assignment]) -> None:
         self._study, self._space, self._clock = study, space, clock
-        self._possible = {assignment.key: assignment for assignment in possible}
+        self.possible = {assignment.key: assignment for assignment in possible}
         stored = study.record().members
         self.results = {
-            key: stored[key] for key in self._possible if key in stored and self._is_usable(key, stored[key])
+            key: stored[key] for key in self.possible if key in stored and self._is_usable(key, stored[key])
         }
         self._waiting = self._next_round()
         self._progress = dict.fromkeys(self._waiting, 0)  # of the members of this round that have yet to end
@@ -52,7 +54,7 @@ class Members(ABC):
         return not self._progress
 
     def next(self) -> Assignment:
-        return self._possible[self._waiting.pop(0)]
+        return self.possible[self._waiting.pop(0)]
 
     def release(self, key: str) -> None:
         self._waiting.append(key)
@@ -78,7 +80,7 @@ class Members(ABC):
         return {}
 
     def epochs_left(self, rate: float) -> float:
-        return sum((self._possible[key].until or self._space.epochs) - done for key, done in self._progress.items())
+        return sum((self.possible[key].until or self._space.epochs) - done for key, done in self._progress.items())
 
 
 class Race(Members):
@@ -104,12 +106,15 @@ class Race(Members):
             raise StudyFailed("every leading trial diverged under every fresh seed; lower the range of eta")
         return table[0].trial, standings.select(self._space, table)
 
+    def seeds_of(self, trial: Trial) -> list[str]:
+        return [key for key in self._keys[trial.number] if key in self.results]
+
     def _standings(self) -> list[standings.Standing]:
-        results = [[self.results[key] for key in self._keys[t.number] if key in self.results] for t in self._trials]
+        results = [[self.results[key] for key in self.seeds_of(trial)] for trial in self._trials]
         return standings.rank(self._space.spec, list(zip(self._trials, results, strict=True)))
 
     def _next_round(self) -> list[str]:
-        confirm, table = self._space.spec.confirm, self._standings()
+        confirm = self._space.spec.confirm
         assert confirm
 
         def lacking(trials: list[Trial], seeds: int) -> list[str]:
@@ -122,6 +127,7 @@ class Race(Members):
             rounds = (lacking(self._trials[:top], seeds) for top, seeds in [*sizes, (2, 1)])
             fitting = (keys for keys in rounds if self._clock.affords(self.phase, len(keys), confirm.seeds // 2 + 1))
             return next(fitting, lacking(self._trials[: self._clock.width], 1))
+        table = self._standings()
         close, seeds = standings.contenders(table), FIRST_SEEDS
         keys = lacking(self._trials, seeds)
         while not keys and len(close) != 1 and seeds < confirm.seeds:
@@ -133,36 +139,70 @@ class Race(Members):
         return keys
 
 
+class Blend(Members):
+    """Has a worker pick an ensemble of trials, and compare it with the winner's `seeds`."""
+
+    phase = "confirm"
+
+    def __init__(self, study: Study, space: Space, clock: Clock, seeds: list[str]) -> None:
+        confirm, store = space.spec.confirm, study.store / OUTPUTS
+        assert confirm
+        kept = set(store.names())
+        keys = [key for trial in ranked(study.trials(), space.spec) if (key := f"trial-{trial.number}") in kept]
+        for key in keys[CANDIDATES:]:  # more trials can only push them further down
+            store.delete(key)
+        values = {"trials": keys[:CANDIDATES], "seeds": seeds, "size": confirm.seeds}
+        work = Assignment(f"ensemble-{_digest(values)}", "ensemble", values, 0, until=1)
+        super().__init__(study, space, clock, [work] if len(keys) > 1 and len(seeds) > 1 else [])
+
+    def _next_round(self) -> list[str]:
+        return [key for key in self.possible if key not in self.results]
+
+    def ensemble(self) -> Ensemble | None:
+        for result in self.results.values():
+            if len(set(numbers := [int(key.removeprefix("trial-")) for key in result.picks])) > 1:
+                scores = {"value": result.metrics["trials"], "seeds_value": result.metrics["seeds"]}
+                return Ensemble.model_validate({"trials": numbers} | scores)
+        return None
+
+
 class Refit(Members):
+    """Trains the model's members on the training and the validation rows. `model` names their folder."""
+
     phase = "refit"
 
     def __init__(self, study: Study, space: Space, clock: Clock, winner: Trial, selection: Selection) -> None:
-        values, recipe = space.spec.values(winner.params), (selection.head, selection.epoch, selection.averaged)
-        # More seeds in an extended study may change how the same winner is refitted. Release 0.1.0 had one way.
-        variant = f"-{zlib.crc32(repr(recipe).encode()):08x}" * (study.record().format > 1)
-        averaged = frozenset([selection.epoch] if selection.averaged and selection.epoch else [])
-        possible = [
-            Assignment(
-                key, "refit", values, seed, averaged=averaged, until=selection.epoch, exports={key: selection.head}
-            )
-            for index, seed in enumerate(_seeds(space, "refit"))
-            if (key := f"refit-{winner.number}{variant}-{index}")
-        ]
+        recipes = [(winner, selection.epoch, selection.averaged)] * len(seeds := _seeds(space, "refit"))
+        self.model = f"model-{winner.number}"
+        if ensemble := selection.ensemble:
+            trials = study.trials()
+            recipes = [(trials[number], trials[number].best_epoch, False) for number in ensemble.trials]
+            self.model += f"-{_digest(ensemble.trials)}"
+        possible = []
+        for index, (seed, (trial, epoch, mean)) in enumerate(zip(seeds, recipes, strict=True)):
+            # More seeds in an extended study may change how the same trial is refitted. Release 0.1.0 had one way.
+            variant = f"-{_digest((selection.head, epoch, mean))}" * (study.record().format > 1)
+            key, averaged = f"refit-{trial.number}{variant}-{index}", frozenset([epoch] if mean and epoch else [])
+            values, exports = space.spec.values(trial.params), {key: selection.head}
+            possible.append(Assignment(key, "refit", values, seed, averaged=averaged, until=epoch, exports=exports))
         super().__init__(study, space, clock, possible)
+
+    def members(self) -> list[Assignment]:
+        """Those that were trained, and did not diverge."""
+        return [one for key, one in self.possible.items() if key in self.results and not self.results[key].diverged]
 
     def _is_usable(self, key: str, result: MemberResult) -> bool:
         """One whose weights are damaged trains again."""
         return result.diverged or intact((self._study.store / "refits").get(key))
 
     def _next_round(self) -> list[str]:
-        lacking = [key for key in self._possible if key not in self.results]
+        lacking = [key for key in self.possible if key not in self.results]
         count = next((n for n in range(len(lacking), 0, -1) if self._clock.affords(self.phase, n)), 0)
         if count < len(lacking):
             self._clock.cut(self.phase)
-        # However late it is, the study needs a model.
-        return lacking[
-            : count if any(not end.diverged for end in self.results.values()) else max(count, self._clock.width)
-        ]
+        if all(end.diverged for end in self.results.values()):  # however late it is, the study needs a model
+            count = max(count, self._clock.width)
+        return lacking[:count]
 
 
 def leaders(study: Study, space: Space) -> list[Trial]:
@@ -184,6 +224,10 @@ def _worth_averaging(space: Space, trial: Trial) -> frozenset[int]:
     """Epochs at and after the trial's best one, where its mean weights are likeliest to do better."""
     epochs, best = space.epochs_of(trial.params), trial.best_epoch
     return frozenset(min(round(factor * best), epochs) for factor in (1, 1.5, 2)) if best else frozenset()
+
+
+def _digest(value: object) -> str:
+    return f"{zlib.crc32(repr(value).encode()):08x}"
 
 
 def _seeds(space: Space, purpose: str) -> list[int]:

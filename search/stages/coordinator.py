@@ -11,7 +11,7 @@ from paceline.search.spec.space import Space
 from paceline.search.stages import confirmation
 from paceline.search.stages.blame import Blame
 from paceline.search.stages.clock import Clock
-from paceline.search.stages.confirmation import Members, Race, Refit
+from paceline.search.stages.confirmation import Blend, Members, Race, Refit
 from paceline.search.stages.searching import Search
 from paceline.search.storage.record import Selection
 from paceline.search.storage.trials import Trial
@@ -95,11 +95,14 @@ class Coordinator:
                     self.stage = Race(study, space, self.clock, leaders)
             elif isinstance(self.stage, Race):
                 winner, selection = self.stage.choice()
-                if (before := study.record().result) and before.winner == winner.number:  # it keeps its tested model
+                if (before := study.record().result) and before.winner == winner.number:  # it keeps its tested recipe
                     recipe = before.best.model_dump(include={"head", "epoch", "averaged"})
                     selection = selection.model_copy(update=recipe)
                 self.choice = winner, selection
-                self.stage = Refit(study, space, self.clock, winner, selection)
+                self.stage = Blend(study, space, self.clock, self.stage.seeds_of(winner))
+            elif isinstance(self.stage, Blend) and self.choice:
+                self.choice = self.choice[0], self.choice[1].model_copy(update={"ensemble": self.stage.ensemble()})
+                self.stage = Refit(study, space, self.clock, *self.choice)
             else:
                 self.done = True
 

@@ -1,6 +1,7 @@
 """All that is stored of a study besides its trials. Each field of `StudyRecord` is an Optuna user attribute."""
 
 import math
+import operator
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -64,6 +65,7 @@ class MemberResult(Value):
     metrics: dict[str, float | None]
     heads: dict[str, float | None] = Field(description="Validation error by head")
     curve: list[dict[str, float | None]] = Field([], description="Of a confirmation that scores the best epoch")
+    picks: list[str] = Field([], description="Of the choice of an ensemble: its trials' keys", exclude_if=operator.not_)
 
 
 class Spread(Value):
@@ -105,6 +107,14 @@ class TestError(TestFigure):
     confusion: list[list[int]] | None = omitted("Of the ensemble. Rows are true labels")
 
 
+class Ensemble(Value):
+    """The trials that make up the model, in place of the winner's seeds."""
+
+    trials: list[int] = Field(description="Their numbers. One that is listed again is refitted with another seed")
+    value: float = Field(description="The first objective of such an ensemble, on rows that its picks did not see")
+    seeds_value: float = Field(description="That of the winner's confirmed seeds together. Both have as many members")
+
+
 class Selection(Value):
     """What the confirmation found, on validation data."""
 
@@ -115,6 +125,7 @@ class Selection(Value):
     runner_up: RunnerUp | None
     epoch: int | None = omitted("The epoch whose weights are the model, unless the study scores the last")
     averaged: bool | None = omitted("Whether those are the epoch's mean weights")
+    ensemble: Ensemble | None = omitted("Unless the model is the winner's seeds")
 
 
 class Verdict(Selection):

@@ -64,7 +64,7 @@ def dry_run(spec: StudySpec, folder: Path) -> Forecast:
     with suppress(UnknownStudy):
         study = Studies().get(spec.name)
         done, searched = sum(trial.finished for trial in study.trials()), study.status().searched
-    space, notes = problem.space, [*problem.notes]
+    space, spec, notes = problem.space, problem.space.spec, [*problem.notes]
     with connection.connect() as private:
         arguments = spec, space.model, ray.put(problem.dataset), _draw(space)
         for cpu_only in (False, True):

@@ -24,6 +24,11 @@ def best_epoch(spec: StudySpec, curve: Sequence[Row]) -> int:
     return min(range(len(curve), 0, -1), key=lambda epoch: standing(spec, curve[epoch - 1]))
 
 
+def is_scored(spec: StudySpec, curve: Sequence[Row], epochs: int) -> bool:
+    """Whether its latest epoch is, so far, the one that the network is judged by."""
+    return len(curve) == (best_epoch(spec, curve) if spec.scored_at == "best" else epochs)
+
+
 def promise(spec: StudySpec, curve: Sequence[Row]) -> Row:
     """The metrics that say most of how a trial will end: its mean weights', unless an epoch has already done better."""
     now = averaged(curve[-1]) or curve[-1]

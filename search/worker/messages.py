@@ -4,16 +4,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from paceline.models.model import AVERAGED
 from paceline.search.storage.record import MemberResult, finite
+from paceline.search.worker.curves import plain
+
+OUTPUTS = "outputs"  # the study's folder of networks' validation outputs, each at its best epoch
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """One network to train: a trial, one seed of a leading trial, or one seed of the winner's refit."""
+    """One network to train (a trial, a seed of a leading trial, or a member of the refit), or an ensemble to pick."""
 
     key: str  # unique in the study; also names its checkpoint
-    kind: Literal["trial", "confirm", "refit"]
+    kind: Literal["trial", "confirm", "ensemble", "refit"]
     values: dict[str, Any]
     seed: int
     rungs: frozenset[int] = frozenset()  # epochs after which it may be pruned
@@ -33,13 +35,15 @@ class Report:
     retry: bool = False  # it failed, but perhaps through no fault of its own
     pace: float | None = field(default=None, compare=False)  # mean seconds an epoch, beside the worker's other networks
     heads: dict[str, float] = field(default_factory=dict)  # validation error by head, of a confirmation
+    picks: list[str] = field(default_factory=list)  # the keys of an ensemble's trials
 
     def result(self) -> MemberResult:
         """For the last report of a network that did not fail."""
         return MemberResult(
             diverged=self.end == "diverged",
-            metrics={name: finite(value) for name, value in self.curve[-1].items() if not name.startswith(AVERAGED)},
+            metrics={name: finite(value) for name, value in plain(self.curve[-1]).items()},
             heads={name: finite(error) for name, error in self.heads.items()},
+            picks=self.picks,
         )
 
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import torch
 from pydantic import ValidationError
+from torch import Tensor
 
 from paceline.models import checksums
 from paceline.models.activity import doing
@@ -24,8 +25,9 @@ from paceline.models.training.subsets import DeviceData, Rows
 from paceline.search.spec.study_spec import StudySpec
 from paceline.search.storage.file_store import Store
 from paceline.search.worker import curves
+from paceline.search.worker.blending import Blending
 from paceline.search.worker.checkpoints import Checkpoint
-from paceline.search.worker.messages import Assignment, Reply, Report, Request
+from paceline.search.worker.messages import OUTPUTS, Assignment, Reply, Report, Request
 
 CHECKPOINT_SECONDS = 3.0  # at the least; more if writing them would take over CHECKPOINT_SHARE of the time
 CHECKPOINT_SHARE = 0.02
@@ -40,6 +42,7 @@ class _Run:
     saved_at: float = field(default_factory=time.monotonic)
     started: float = field(default_factory=time.monotonic)
     first_epoch: int = 0  # the epochs that it had at that time
+    outputs: Tensor | None = None  # on the validation rows, at its best epoch so far
 
     @property
     def epochs(self) -> int:
@@ -64,6 +67,8 @@ class Training:
         self._pool = Pool(
             model, data, spec.resources.cohort, store and store / "shared" / f"deaths-{name}", spec.metrics
         )
+        blends = spec.confirm is not None and spec.confirm.ensemble
+        self._blending = Blending(spec, model, data, store) if store and blends else None
         self._timing = device.type == "cpu"
         self._pace: float | None = None
         self._queue: dict[str, _Run] = {}
@@ -113,6 +118,11 @@ class Training:
                 self._checkpoints.delete(key)
         first = not self._latest
         for assignment in reply.assignments:
+            if assignment.kind == "ensemble":
+                assert self._blending
+                with doing("picking an ensemble", [assignment.key]):
+                    self._reports[assignment.key], self.urgent = self._blending.choose(assignment), True
+                continue
             try:
                 with doing("building", [assignment.key]):
                     run = self._queue[assignment.key] = self._prepare(assignment)
@@ -143,7 +153,7 @@ class Training:
 
     def train_epoch(self) -> None:
         self._fill()
-        complete, limit = [], self._spec.budget.trial_time
+        complete, improved, limit = [], [], self._spec.budget.trial_time
         averaged = {
             key
             for key, run in self._active.items()
@@ -163,6 +173,8 @@ class Training:
             report.pace = (time.monotonic() - run.started) / (len(run.curve) - run.first_epoch)
             self._epochs += 1
             self.urgent |= len(run.curve) in run.assignment.rungs
+            if run.assignment.kind != "refit" and curves.is_scored(self._spec, run.curve, run.epochs):
+                improved.append(key)
             if diverged(outcome):
                 self._end(key, "diverged")
             elif len(run.curve) == run.epochs or curves.overfitted(self._spec, run.curve):
@@ -170,11 +182,24 @@ class Training:
             elif limit and run.assignment.kind == "trial" and time.monotonic() - run.started > limit:
                 report.reason = f"it ran past budget.trial_time, {limit:g} seconds"
                 self._end(key, "pruned")
-        self._conclude(complete)
+        self._note_outputs([key for key in improved if key in self._active])
+        self._conclude([key for key in complete if key in self._active])
         for key in complete:
             if key in self._active:
+                if self._blending and (outputs := self._active[key].outputs) is not None:
+                    self._blending.keep(key, outputs)
                 self._end(key, "complete")
         self._checkpoint()
+
+    def _note_outputs(self, keys: list[str]) -> None:
+        cohorts: dict[Cohort, dict[str, list[int]]] = defaultdict(dict)
+        for key in keys if self._blending else ():
+            cohort, slots = self._pool.place(key)
+            cohorts[cohort][key] = slots
+        for cohort, jobs in cohorts.items():
+            assert self._blending
+            for key, outputs in self._blending.outputs(cohort, jobs).items():
+                self._active[key].outputs = outputs
 
     def _end(self, key: str, end: Literal["complete", "pruned", "diverged"]) -> None:
         self._reports[key].end, self.urgent = end, True
@@ -195,9 +220,7 @@ class Training:
         rows = [Rows(refit=True)] if assignment.kind == "refit" else [Rows(folds, fold) for fold in range(folds)]
         members = [Member(params, assignment.seed, part) for part in rows]
         try:
-            size = self._model.size(
-                params, self._schema
-            )  # a user's code runs here for the first time with these values
+            size = self._model.size(params, self._schema)  # a user's code first meets these values here
             self._pool.room(members)
             return _Run(assignment, members, size)
         except Unbuildable, GpuUnfit, OSError, torch.AcceleratorError:
@@ -213,6 +236,7 @@ class Training:
             saved = self._checkpoints.get(key) if self._checkpoints else None
             checkpoint = Checkpoint.unpack(saved)
             states, run.curve = (checkpoint.states, checkpoint.curve) if checkpoint else ([], [])
+            run.outputs = states[0].pop(OUTPUTS, None) if states else None
             if saved is not None and not checkpoint:  # from its seed, it comes to the same result
                 self._pool.notes.add("a damaged checkpoint was passed over, and its network trained from the start")
             if run.assignment.apart:
@@ -263,6 +287,8 @@ class Training:
             start = time.monotonic()
             if self._checkpoints and start - run.saved_at >= interval:
                 cohort, slots = self._pool.place(key)
-                self._checkpoints.put(key, Checkpoint([cohort.engine.state(slot) for slot in slots], run.curve).pack())
+                states = [cohort.engine.state(slot) for slot in slots]
+                states[0] |= {} if run.outputs is None else {OUTPUTS: run.outputs}
+                self._checkpoints.put(key, Checkpoint(states, run.curve).pack())
                 run.saved_at = time.monotonic()
                 self._checkpoint_cost = run.saved_at - start

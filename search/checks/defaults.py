@@ -1,0 +1,91 @@
+"""Fills in what a spec leaves to its data: the task, the model, the ranges and the folds. The result is stored."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from paceline.models.data.dataset import Dataset
+from paceline.models.data.splits import fold
+from paceline.search.checks.reading import read_data
+from paceline.search.spec.changes import continued
+from paceline.search.spec.parsing import for_file
+from paceline.search.spec.study_spec import AUTO, StudySpec, parse_spec
+from paceline.search.studies import Studies, Study, UnknownStudy
+
+__all__ = ["complete", "filled", "for_file", "leaves_network_open"]
+
+SMALL_TABLE, FOLDS = 2000, 5  # rows outside the test split, below which one validation split says too little
+
+
+def complete(spec: StudySpec, folder: Path) -> tuple[StudySpec, Dataset]:
+    """The spec that would be stored, with its data. Runs none of a user's code."""
+    try:
+        stored: Study | None = Studies().get(spec.name)
+    except UnknownStudy:
+        stored = None
+    spec = continued(stored.spec, spec) if stored else spec
+    dataset, _ = read_data(spec, folder, bool(stored and stored.record().format == 1))
+    return filled(spec, dataset), dataset
+
+
+def leaves_network_open(spec: StudySpec) -> bool:
+    return spec.model == AUTO or spec.takes_ranges("mlp")
+
+
+def filled(spec: StudySpec, dataset: Dataset) -> StudySpec:
+    given, schema, data = spec.model_fields_set, dataset.schema, spec.data
+    model = spec.model
+    if model == AUTO or "model" not in given:
+        model = "sresnet" if len(schema.input_shape) == 3 else "mlp"
+    changes: dict[str, Any] = {"model": model}
+    if spec.takes_ranges(model):
+        ranges = _table_ranges(dataset) if model == "mlp" else _image_ranges(dataset)
+        changes["params"] = parse_spec({"name": spec.name, "data": data, "params": ranges}).params | spec.params
+    if not isinstance(data, str):
+        changes["data"] = data.model_copy(update={"task": schema.task})
+        if "folds" not in given and "validation" not in data.model_fields_set and _is_small_table(dataset):
+            changes["folds"] = FOLDS
+    if "objective" not in given and spec.params.get("class_weight") == "balanced":
+        changes["objective"] = ["val_balanced_error"]  # the loss would favour the trial that ignores the weights most
+    return spec.model_copy(update=changes)
+
+
+def _is_small_table(dataset: Dataset) -> bool:
+    if dataset.schema.label is None or len(dataset.schema.input_shape) > 1 or len(dataset.y) >= SMALL_TABLE:
+        return False
+    scored = len(fold(dataset.y, FOLDS, 0, dataset.groups)[1])  # large groups can leave a fold with next to nothing
+    return scored >= max(len(dataset.y) / FOLDS / 2, 2)
+
+
+def _log(low: float, high: float) -> dict[str, Any]:
+    return {"low": low, "high": high, "log": True}
+
+
+def _pacing(dataset: Dataset, batches: tuple[int, int], steps: int, epochs: tuple[int, int]) -> dict[str, int]:
+    """A batch size for about 48 steps an epoch, and the epochs for about that many steps, each within its limits."""
+    batch = min(max(2 ** round(math.log2(dataset.train_size / 48)), batches[0]), batches[1])
+    return {"batch_size": batch, "epochs": min(max(round(steps * batch / dataset.train_size), epochs[0]), epochs[1])}
+
+
+def _table_ranges(dataset: Dataset) -> dict[str, Any]:
+    return {
+        "eta": _log(0.004, 0.06),
+        "lambda2": _log(0.02, 2),
+        "p_h": {"low": 0.6, "high": 1},
+        "frequency": _log(0.1, 20),
+        "width": {"low": 64, "high": 192, "step": 64},
+        "depth": {"low": 1, "high": 3},
+    } | _pacing(dataset, (32, 1024), 1800, (8, 32))
+
+
+def _image_ranges(dataset: Dataset) -> dict[str, Any]:
+    return {
+        "eta": _log(0.01, 0.3),
+        "lambda2": _log(1e-5, 1e-2),
+        "p_s": {"low": 0, "high": 1},
+        "p_h": {"low": 0.6, "high": 1},
+        "depth": 8,
+        "width": 16,
+        "dense": 64,
+        "schedule": "cosine",
+    } | _pacing(dataset, (32, 128), 2000, (8, 24))
