@@ -114,7 +114,7 @@ class Predictor:
         outputs, targets = self._outputs(split.x), torch.tensor(split.y)
         ensemble, constant = self._ensemble(outputs), None if known is None else figures.constant(known, self.schema)
         error, predicted = partial(heads.error, self.model), ensemble.argmax(1)
-        report = figures.describe(error, outputs, ensemble, targets, constant, split.groups) | {
+        report: dict[str, Any] = figures.describe(error, outputs, ensemble, targets, constant, split.groups) | {
             "diverged": len(self.members) - len(outputs),
             "errors": [error(own, targets) for own in outputs],
             "metrics": {

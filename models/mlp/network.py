@@ -24,7 +24,7 @@ def robust_scaling(subset: Subset) -> State:
     stride = math.ceil(len(subset.train) / max(QUARTILE_CELLS // subset.data.x[0].numel(), 256))
     x = subset.inputs.apply(subset.data.x[subset.train[::stride]].float()).flatten(1).float().sort(0).values.cpu()
     low, lower, median, upper, high = x[torch.linspace(0, len(x) - 1, 5).round().long()]
-    spread = torch.where(upper - lower > 1e-4, upper - lower, high - low)
+    spread = torch.where(upper > lower, upper - lower, high - low)
     return {"centre": median.clone(), "spread": torch.where(spread > 0, spread, 1)}
 
 
