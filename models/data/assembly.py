@@ -83,7 +83,9 @@ def _without_counters(parts: dict[str, Part], source: Files) -> tuple[dict[str, 
     train = parts["train"]
     if train.x.ndim != 2 or source.shape:
         return parts, []
-    names = train.schema.columns or tuple(f"column {number + 1}" for number in range(train.x.shape[1]))
+    gone = train.schema.skipped  # of a table without a header
+    places = [place for place in range(train.x.shape[1] + len(gone)) if place not in gone]
+    names = train.schema.columns or tuple(f"column {place + 1}" for place in places)
     for name in source.keep:
         if name not in names:
             raise InputError(f"data.keep: {train.where} has no feature {name!r}; {nearest(name, names[:100])}")
@@ -94,7 +96,8 @@ def _without_counters(parts: dict[str, Part], source: Files) -> tuple[dict[str, 
         return parts, []
     columns = tuple(name for column, name in enumerate(train.schema.columns) if column not in skipped)
     kinds = tuple(kind for column, kind in enumerate(kinds) if column not in skipped)
-    schema = replace(train.schema, columns=columns, skipped=tuple(skipped), encoding=kinds)
+    gone = tuple(sorted([*gone, *(places[column] for column in skipped)]))
+    schema = replace(train.schema, columns=columns, skipped=gone, encoding=kinds)
     xs = {split: np.delete(part.x, skipped, 1) for split, part in parts.items()}
     return {
         split: replace(part, x=xs[split] if kinds else compact(xs[split], by_index(part.where)), schema=schema)
@@ -126,14 +129,19 @@ def _trained_on(by_split: dict[str, np.ndarray]) -> np.ndarray:
 
 def _overlaps(keys: dict[str, np.ndarray], fault: str) -> tuple[str, ...]:
     seen = {"validation": keys["train"], "test": _trained_on(keys)} if keys else {}
-    counts = {
-        split: sum(map(set(others.tolist()).__contains__, keys[split].tolist())) for split, others in seen.items()
-    }
+    counts = {split: _count_among(keys[split], others) for split, others in seen.items()}
     return tuple(
         f"{count:,} of the {len(keys[split]):,} {split} rows {fault}, so the {split} figures are too good"
         for split, count in counts.items()
         if count
     )
+
+
+def _count_among(keys: np.ndarray, others: np.ndarray) -> int:
+    if keys.dtype.hasobject:
+        return sum(map(set(others.tolist()).__contains__, keys.tolist()))
+    others = np.sort(others)
+    return int((others.take(others.searchsorted(keys), mode="clip") == keys).sum())
 
 
 def _in_time(times: dict[str, np.ndarray], ys: dict[str, np.ndarray], schema: Schema, where: str) -> tuple[str, ...]:
@@ -153,10 +161,6 @@ def _in_time(times: dict[str, np.ndarray], ys: dict[str, np.ndarray], schema: Sc
 
 def _shaped(train: Part, source: Files) -> Schema:
     if train.schema.input_shape:
-        if source.shape and layout((), source.shape, train.where)[0] != train.schema.input_shape:
-            raise InputError(
-                f"{train.where}: the images have shape {list(train.schema.input_shape)}; remove data.shape"
-            )
         return train.schema
     shape, channels_last = layout(train.x.shape[1:], source.shape, train.where)
     return replace(train.schema, input_shape=shape, channels_last=channels_last)

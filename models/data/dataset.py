@@ -41,6 +41,7 @@ class Schema:
     encoding: tuple[Column, ...] = ()  # one for each column, unless all of them held numbers and no blanks
     normalise: Normalise | None = None  # in the file's units. By default, each member fits it on its training rows
     highest: tuple[int, ...] = ()  # each column's largest value, if all values are whole and could be indices
+    eight_bits: bool = False  # it was trained on image files with pixels from 0 to 255
 
     @property
     def task(self) -> str:

@@ -40,7 +40,7 @@ def encode(x: np.ndarray, read_as: Sequence[Column], columns: Sequence[Column], 
     limits.check_size(where, len(x), width(columns))
     out = np.empty((len(x), width(columns)), np.float32)
     codes = [{name: code for code, name in enumerate(column.categories)} for column in read_as]
-    for start in range(0, len(x), step := max(2**22 // out.shape[1], 1024)):
+    for start in range(0, len(x), step := max(2**19 // out.shape[1], 1024)):
         by_column = zip(np.ascontiguousarray(x[start : start + step].T), codes, columns, strict=True)
         out[start : start + step] = np.array([part for own in by_column for part in _inputs(*own)], np.float32).T
     return out

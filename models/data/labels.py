@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
 from functools import partial
@@ -12,6 +13,7 @@ import numpy as np
 from paceline.models.data import limits
 from paceline.models.data.dataset import Label
 from paceline.models.data.part import Part, compact, tidy
+from paceline.models.data.source import Files
 from paceline.models.errors import InputError
 
 MISSING = {"", "nan", "NaN", "N/A", "#N/A", "<NA>"}
@@ -19,30 +21,38 @@ MISSING_WORD = {"na", "n/a", "#n/a", "nan", "null", "?"}  # in any case, unless 
 ALPHABET = 10  # with this many letters in both cases, the case is what tells the classes apart
 MISSING_NUMBER = {"na", "n/a", "null", "none", "?", "-", "."}  # among words, these may be real classes
 NUMBER = re.compile(r"[+-]?(0|[1-9][0-9]{0,30})(\.[0-9]{0,30})?([eE][+-][0-9]{1,2})?")  # 007 and 2E5 are names
-QUANTITY = re.compile(r"[-+−]?((0|[1-9][0-9]*)([.,][0-9]*)?|[.,][0-9]+)(e[+-]?[0-9]+)?")
 REGRESSION = (
     "the label holds many different numbers, so this is a regression; for classes, set data.task: classification"
 )
 MANY = 10  # different numbers, beyond which a label may be a quantity
 
 
-def is_quantity(y: np.ndarray, needed: int) -> bool:
-    """Whether the labels are numbers that make no sense as classes, each of which would take `needed` rows."""
-    if y.ndim > 1 and y.size > len(y):
-        return y.dtype.kind in "iuf" and not np.isin(y, (0, 1)).all()
-    counted = Counter[float]()
-    for cell, count in Counter(y.ravel().tolist()).items():
-        if (text := str(cell).strip().lower()) not in MISSING_NUMBER | MISSING_WORD | {""}:
-            if not QUANTITY.fullmatch(text):
-                return False
-            counted[float(text.replace(",", ".").replace("−", "-"))] += count
-    if len(counted) <= MANY:
+def with_task(source: Files, y: np.ndarray, splits: int) -> Files:
+    """Makes it a regression if the task is open and the training labels are numbers that make no sense as classes."""
+    if y.dtype.kind in "OU" and not are_codes(y.ravel()[:1000]):
+        with suppress(ValueError):
+            y = y.astype(np.float64)
+    if source.task_is_open and y.dtype.kind in "iuf" and _is_quantity(y.reshape(len(y), -1), max(4 - splits, 2)):
+        return source.model_copy(update={"task": "regression"})
+    return source
+
+
+def are_codes(texts: np.ndarray) -> bool:
+    return any(re.match(r"\s*0[0-9]", str(text)) for text in texts)
+
+
+def _is_quantity(y: np.ndarray, needed: int) -> bool:
+    """A class would take `needed` rows."""
+    known = y[~np.isnan(y)]
+    if y.shape[1] > 1:
+        return not np.isin(known, (0, 1)).all()
+    values, counts = np.unique(known, return_counts=True)
+    if len(values) <= MANY:
         return False
-    values, counts = np.array(list(counted)), np.array(list(counted.values()))
     if (values != values.round()).any():
-        return len(values) > 5 * MANY or counts.min() < max(needed, 2)
-    numbered = values.min() in (0, 1) and np.ptp(values) + 1 == len(values) and np.median(counts) > 1
-    return not numbered and int((counts < max(needed, 2)).sum()) > 2
+        return len(values) > 5 * MANY or int(counts.min()) < needed
+    numbered = values[0] in (0, 1) and int(values[-1]) - int(values[0]) + 1 == len(values) and np.median(counts) > 1
+    return not numbered and int((counts < needed).sum()) > 2
 
 
 def classify(
@@ -72,7 +82,8 @@ def classify(
             if label not in index:
                 where = parts[split].locate(texts[split].index(text))
                 raise InputError(f"{where}: class {text[:60]!r} of the {split} split has no training rows")
-        indices[split] = np.array([index[labels[text]] for text in texts[split]], np.int64)
+        by_text = {text: index[label] for text, label in labels.items()}
+        indices[split] = np.fromiter(map(by_text.__getitem__, texts[split]), np.int64)
     if len(classes) < 2:
         raise InputError(f"{parts['train'].where}: every row has class {classes[0]!r}; a model needs two or more")
     return tuple(classes), indices
@@ -161,7 +172,8 @@ def _texts(part: Part) -> list[str]:
         y = y.argmax(1)
     y = y.ravel()
     if y.dtype.kind == "O":
-        return [tidy(text) for text in y]
+        tidied = {text: tidy(text) for text in set(y.tolist())}
+        return [*map(tidied.__getitem__, y.tolist())]
     values, rows = np.unique(y, return_inverse=True)
     names = [tidy(value.decode(errors="replace") if isinstance(value, bytes) else str(value)) for value in values]
     return [names[row] for row in rows.tolist()]

@@ -1,9 +1,9 @@
 """The way in to all data. Readers are imported when needed, since their libraries are slow to start."""
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from paceline.models.errors import InputError, nearest
 BUILT_IN = {"digits": builtin.digits, "usps": builtin.usps, "mnist": builtin.mnist}
 # What an upload's name may end with.
 SUFFIXES = (
-    *(".npz", ".csv", ".tsv", ".txt", ".parquet", ".pq", ".arff", ".libsvm", ".svm", ".svmlight"),
+    *(".npz", ".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".pq", ".arff", ".libsvm", ".svm", ".svmlight"),
     *(".zip", ".gz", ".bz2", ".xz"),
 )
 
@@ -45,61 +45,64 @@ def load(source: Source, legacy: bool = False) -> tuple[Dataset, Callable[[], Sp
             raise InputError(f"{path} has no training split, only {' and '.join(contents.splits)}")
         if contents.unknown and not legacy:
             raise InputError(f"{contents.unknown[0].where} is neither x nor y, and cannot be used; remove it")
-        guess = not legacy and contents.format != "images"
-        return _assembled(partial(_labelled, contents, legacy=legacy), source, legacy, guess)
+        return _assembled(source, *_labelled(contents, source, legacy), legacy)
 
 
 def from_memory(data: Any, source: Files) -> tuple[Dataset, Callable[[], Split]]:
     """As `load`, for a data frame, an `(x, y)` pair or a torch `Dataset`. Messages call it `source.path`."""
-    data, source = memory.gathered(data, source)
-    return _assembled(partial(memory.labelled, data), source, legacy=False, guess=True)
+    return _assembled(source, *memory.labelled(*memory.gathered(data, source)), legacy=False)
 
 
 def _assembled(
-    read: Callable[[Files], dict[str, Part]], source: Files, legacy: bool, guess: bool
+    given: Files, parts: dict[str, Part], source: Files, legacy: bool
 ) -> tuple[Dataset, Callable[[], Split]]:
-    parts = read(source)
-    unsaid = "task" not in source.model_fields_set and not source.classes
-    if guess and unsaid and labels.is_quantity(parts["train"].y, 4 - len(parts)):
-        parts = read(source := source.model_copy(update={"task": "regression"}))
+    """`source` is what was `given`, with the task that the labels show."""
+    if source.task != given.task:
         parts["train"] = replace(parts["train"], notes=(labels.REGRESSION, *parts["train"].notes))
     dataset, test = assemble(parts, source, legacy)
     return dataset, lambda: test
 
 
 def read_inputs(path: Path, schema: Schema) -> np.ndarray:
-    """[rows, *input_shape] in the file's own units and order. Of data that has several splits, the test split."""
+    """[rows, *input_shape] in the file's own units and order. Of several splits, the test or else the validation."""
     with listing(path, str(path)) as files:
         contents = identify(files, str(path))
-        if len(contents.splits) > 1 and "test" not in contents.splits:
-            raise InputError(f"{path} holds {' and '.join(contents.splits)} splits; give the rows to predict alone")
-        files = contents.splits.get("test") or next(iter(contents.splits.values()))
+        files = next(contents.splits[split] for split in ("test", "validation", "train") if split in contents.splits)
         if contents.format == "images":
             from paceline.models.data.readers import images
 
-            return images.read(files, schema.input_shape)
+            return images.inputs(files, schema)
         if contents.format == "table":
             from paceline.models.data.readers import tables
 
-            x = tables.inputs(tables.open_table(files[0], columns=schema.columns, every_row=True), schema)
-            if schema.encoding:
-                return x
-        elif schema.encoding:
+            x = tables.inputs(tables.open_inputs(files[0], schema), schema)
+            return x if schema.encoding else _conform(x, schema, files[0].where)
+        if contents.format == "arrays":
+            return conform(arrays.read(files[0]), schema, files[0].where)
+        if schema.encoding:
             raise InputError(f"{path}: the model was trained on a table with text or blanks, and takes only tables")
-        else:
-            x = arrays.read(files[0]) if contents.format == "arrays" else libsvm.inputs(files[0], schema)
-        return _conform(x, schema, files[0].where)
+        return _conform(libsvm.inputs(files[0], schema), schema, files[0].where)
 
 
-def conform(values: Any, schema: Schema) -> np.ndarray:
+def conform(values: Any, schema: Schema, where: str = "the input") -> np.ndarray:
     """[rows, *input_shape], uint8 or float32, from rows in memory or from a single one. Named columns go by name."""
-    where = "the input"
+    if isinstance(values, str | os.PathLike):
+        return read_inputs(Path(values).expanduser(), schema)
+    values = memory.without_labels(values)
+    rows = values if isinstance(values, list | tuple) and values else [values]
+    if len(schema.input_shape) == 3 and all(isinstance(row, str | os.PathLike) for row in rows):
+        return np.concatenate([conform(row, schema) for row in rows])
+    if all(hasattr(row, "getbands") for row in rows):
+        from paceline.models.data.readers import images
+
+        return images.inputs(rows, schema)
     frame = memory.as_frame(values)
     if frame is None and schema.encoding:
         import pandas
 
         with reading(where):
-            frame = pandas.DataFrame(np.atleast_2d(np.asarray(values, object)))
+            cells = np.asarray(values, object) if isinstance(values, list | tuple) else memory.as_array(values, where)
+            frame = pandas.DataFrame(np.atleast_2d(cells))
     if frame is not None:
         from paceline.models.data.readers import tables
 
@@ -107,7 +110,7 @@ def conform(values: Any, schema: Schema) -> np.ndarray:
         if schema.encoding:
             return values
     with reading(where, TypeError):
-        x = np.asarray(values)
+        x = memory.as_array(values, where)
         return _conform(x.astype(np.float64) if x.dtype.hasobject else x, schema, where)
 
 
@@ -131,27 +134,28 @@ def check_upload(path: Path, name: str | None = None) -> None:
                 raise InputError(f"{split[0].where} holds no index:value pairs")
 
 
-def _labelled(contents: Contents, source: Files, legacy: bool) -> dict[str, Part]:
-    if contents.format != "table":
-        source.refuse_columns()
-    if contents.format == "arrays":
-        return {split: arrays.labelled(files) for split, files in contents.splits.items()}
+def _labelled(contents: Contents, source: Files, legacy: bool) -> tuple[dict[str, Part], Files]:
+    if contents.format == "table":
+        from paceline.models.data.readers import tables
+
+        opened = {split: tables.open_labelled(file, source) for split, [file] in contents.splits.items()}
+        return tables.labelled(opened, source, legacy)
+    source.refuse_columns()
     if contents.format == "images":
         from paceline.models.data.readers import images
 
-        return images.labelled(contents)
-    files = {split: file for split, [file] in contents.splits.items()}
-    if contents.format == "libsvm":
-        return libsvm.labelled(files, source)
-    from paceline.models.data.readers import tables
-
-    return tables.labelled({split: tables.open_labelled(file, source) for split, file in files.items()}, source, legacy)
+        return images.labelled(contents, source.shape), source
+    if contents.format == "arrays":
+        parts = {split: arrays.labelled(files) for split, files in contents.splits.items()}
+    else:
+        parts = libsvm.labelled({split: file for split, [file] in contents.splits.items()}, source)
+    return parts, source if legacy else labels.with_task(source, parts["train"].y, len(parts))
 
 
 def _conform(x: np.ndarray, schema: Schema, where: str) -> np.ndarray:
     if schema.skipped and x.shape[-1:] == (schema.input_shape[0] + len(schema.skipped),):
         x = np.delete(x, schema.skipped, -1)
-    x = compact(np.atleast_1d(x), by_index(where))
+    x = compact(np.atleast_1d(x), by_index(where), blanks=len(schema.input_shape) == 1)
     try:
         return reshape(x, schema, where)
     except InputError:

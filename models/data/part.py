@@ -11,7 +11,7 @@ from paceline.models.data import limits
 from paceline.models.data.dataset import Schema
 from paceline.models.errors import InputError
 
-COUNTER = "it numbers the rows"
+COUNTER, EMPTY = "it numbers the rows", "it is empty"
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Part:
     times: np.ndarray | None = None  # each row's number, or days since 1970, in the column `data.time`
 
 
-def compact(values: np.ndarray, locate: Callable[[int], str]) -> np.ndarray:
+def compact(values: np.ndarray, locate: Callable[[int], str], blanks: bool = False) -> np.ndarray:
     """uint8 if every value fits one, else float32: the type follows from the values and not from the format."""
     if values.dtype.kind not in "biuf":
         raise InputError(f"{locate(0)}: expected numbers, got values of type {values.dtype}")
@@ -39,8 +39,11 @@ def compact(values: np.ndarray, locate: Callable[[int], str]) -> np.ndarray:
     with np.errstate(over="ignore", invalid="ignore"):
         floats = np.add(values, 0, dtype=np.float32, casting="unsafe")  # adding 0 turns -0.0 into 0.0
     low, high = floats.min(), floats.max()
-    if not (np.isfinite(low) and np.isfinite(high)):
-        index = np.unravel_index(np.isfinite(floats).argmin(), floats.shape)
+    if (
+        not (np.isfinite(low) and np.isfinite(high))
+        and (bad := np.isinf(floats) if blanks else ~np.isfinite(floats)).any()
+    ):
+        index = np.unravel_index(bad.argmax(), floats.shape)
         cause = "a value is missing (NaN)" if np.isnan(floats[index]) else f"{values[index]} is too large for float32"
         raise InputError(f"{locate(int(index[0]))}: {cause}")
     if low >= 0 and high <= 255 and np.array_equal(small := floats.astype(np.uint8), floats):

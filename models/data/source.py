@@ -1,8 +1,8 @@
 """The `data` entry of a spec."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from paceline.models.errors import InputError
 
@@ -27,6 +27,7 @@ class Files(BaseModel):
     label: str | Annotated[list[str], Field(min_length=1)] | None = Field(
         None, description="The column that holds the label or target: its name, first or last. Or several columns"
     )
+    sheet: str | None = Field(None, description="The sheet of a workbook to read, where several could be meant")
     classes: list[str] = Field([], description="Labels to take as they are written, such as NA, or both a and A")
     keep: list[str] = Field([], description="Columns to learn from although they look like row numbers")
     ignore: list[str] = Field([], description="Columns not to learn from")
@@ -48,11 +49,25 @@ class Files(BaseModel):
     )
     test: float = Field(0.15, gt=0, lt=0.5, description="Likewise for the test split")
 
+    @model_validator(mode="after")
+    def _one_way_to_split(self) -> Self:
+        if self.group and self.time:
+            raise ValueError("give either group or time: the one holds out whole groups, the other the latest rows")
+        return self
+
+    @property
+    def labels(self) -> list[str]:
+        return [self.label] if isinstance(self.label, str) else self.label or []
+
+    @property
+    def task_is_open(self) -> bool:
+        return "task" not in self.model_fields_set and not self.classes
+
     def refuse_columns(self) -> None:
         """For data that is not a table."""
-        for key in ("group", "time", "ignore", "categorical"):
+        for key in ("sheet", "group", "time", "ignore", "categorical"):
             if getattr(self, key):
-                raise InputError(f"data.{key}: only a table has named columns")
+                raise InputError(f"data.{key}: this is only for tables")
 
 
 Source = BuiltIn | Files

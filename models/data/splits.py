@@ -121,7 +121,7 @@ def together(keys: np.ndarray, names: np.ndarray | None) -> np.ndarray | None:
 
 def repeats(keys: np.ndarray) -> np.ndarray | None:
     """The keys as groups, if any of them repeats."""
-    return keys if len(np.unique(keys)) < len(keys) else None
+    return None if np.diff(np.sort(keys)).all() else keys
 
 
 def strata(y: np.ndarray) -> np.ndarray:

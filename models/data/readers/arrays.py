@@ -31,7 +31,7 @@ def read(file: File) -> np.ndarray:
         limits.check(file.where, size, file.allowance, "bytes")
         limits.check_memory(file.where, size)
         content = np.empty(size, np.uint8)
-        if stream.readinto(content.data) != size or stream.read(1):  # type: ignore[attr-defined]
+        if stream.readinto(content.data) != size or stream.read(1):
             raise InputError(f"{file.where} is cut short or damaged: its header promises shape {list(shape)}")
         return content.view(dtype).reshape(shape, order="F" if fortran else "C")
 

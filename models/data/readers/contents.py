@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
 
-from paceline.models.data.readers.files import File, members
+from paceline.models.data.readers.files import File, is_workbook, members
 from paceline.models.errors import InputError
 
 Format = Literal["arrays", "images", "libsvm", "table"]
@@ -23,7 +23,7 @@ LABEL_WORDS = {"y", "label", "labels", "target", "targets", "idx1"}
 CLASS_NAMES = {"names", "classes"}  # of an array that only describes the others
 MAX_DATA_FILES = 100
 MAX_FIGURES = 6  # this few images beside as many other files only illustrate them
-FORMATS = "npz, IDX, LIBSVM, CSV, Parquet, ARFF, or images with one folder per class"
+FORMATS = "npz, IDX, LIBSVM, CSV, xlsx, Parquet, ARFF, or images with one folder per class"
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,10 @@ def _format(file: File) -> Format:
         raise InputError(f"{file.where} is empty")
     if re.match(rb"\x93NUMPY|\0\0[\x08\x09\x0b-\x0e][\x01-\x04]", head):
         return "arrays"
+    if head.startswith(b"PK\x03\x04") and is_workbook(file):
+        return "table"
+    if head.startswith(b"\xd0\xcf\x11\xe0"):
+        raise InputError(f"{file.where} is an older or encrypted workbook; save it as .xlsx, without a password")
     if head.startswith(b"\x80"):
         raise InputError(f"{file.where} looks like a pickle, which could run code; expected {FORMATS}")
     if b"\0" in head[:512] and not head.startswith((b"PAR1", b"\xff\xfe", b"\xfe\xff")):

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import json
 import lzma
 import os
 import re
@@ -27,6 +28,7 @@ UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
 CLUTTER = re.compile(
     r"(^|/)(\.[^/]|__macosx/|~\$)|(^|/)(thumbs\.db|desktop\.ini|_success|(readme|license|licence)(\.\w+)?)$|\.md$", re.I
 )
+WORKBOOK = "xl/workbook.xml"
 DAMAGE = (ValueError, OSError, EOFError, RuntimeError, MemoryError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
@@ -50,25 +52,36 @@ class File:
     allowance: int  # the bytes it may unpack to
 
     @contextmanager
-    def open(self) -> Iterator[IO[bytes]]:
+    def open(self) -> Iterator[io.BufferedReader]:
         """Its bytes, unpacked if they are gzip, bzip2 or xz."""
         with reading(self.where), self.raw() as raw:
             unpack = UNPACKERS.get(raw.read(3))
             raw.seek(0)
             yield io.BufferedReader(_Bounded(unpack(raw) if unpack else raw, self), 2**16)
 
-    def lines(self) -> Iterator[tuple[int, str]]:
+    def blocks(self, size: int, first: int = 1) -> Iterator[tuple[int, str]]:
+        """From that line on, whole lines of about `size` characters in all, with the number of the first of them."""
         with self.open() as stream:
-            text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")  # a bad byte is refused below, with its row
-            blank = 0
-            for number, line in enumerate(iter(partial(text.readline, limits.MAX_LINE + 1), ""), 1):
-                if len(line) > limits.MAX_LINE:
-                    raise InputError(f"{self.where}, row {number}: over the limit of {limits.MAX_LINE:,} characters")
-                if "\0" in line or (not line.isascii() and re.search("[\udc80-\udcff]", line)):
-                    raise InputError(f"{self.where}, row {number}: this is not UTF-8 text; save the file as UTF-8")
-                if line.lstrip(' \t,;|"')[:1] in "\n#":
-                    limits.check(self.where, blank := blank + 1, limits.MAX_BLANK, "blank rows")
-                yield number, line
+            # It tells UTF-8 from UTF-16, with or without a mark. A bad byte is refused below, with its row.
+            text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), "surrogateescape")
+            number, blank = 1, 0
+            while block := text.read(size if number >= first else 0) + text.readline(limits.MAX_LINE + 1):
+                if len(block) - block.rfind("\n", 0, -1) - 1 > limits.MAX_LINE:
+                    row = number + block.count("\n", 0, -1)
+                    raise InputError(f"{self.where}, row {row}: over the limit of {limits.MAX_LINE:,} characters")
+                if ("\0" in block or not block.isascii()) and (bad := re.search("[\0\udc80-\udcff]", block)):
+                    row = number + block.count("\n", 0, bad.start())
+                    raise InputError(f"{self.where}, row {row}: this is not UTF-8 text; save the file as UTF-8")
+                block += "" if block.endswith("\n") else "\n"
+                blank += len(re.findall(r'\n[ \t,;|"]*+(?=[\n#])', block))
+                limits.check(self.where, blank, limits.MAX_BLANK, "blank rows")
+                if number >= first:
+                    yield number, block
+                number += block.count("\n")
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        for number, block in self.blocks(2**15):
+            yield from enumerate(io.StringIO(block), number)
 
 
 class _Bounded(io.RawIOBase):
@@ -98,10 +111,15 @@ def listing(path: Path, where: str) -> Iterator[list[File]]:
         else:
             files = [_on_disk(str(path), path.name, where)]
             with path.open("rb") as stream:
-                if stream.read(4) in (b"PK\x03\x04", b"PK\x05\x06"):
+                if stream.read(4) in (b"PK\x03\x04", b"PK\x05\x06") and not is_workbook(files[0]):
                     yield members(files[0], stream)
                     return
         yield sorted(files, key=lambda file: file.name)
+
+
+def is_workbook(file: File) -> bool:
+    with reading(file.where), file.raw() as stream:
+        return stream.read(2) == b"PK" and WORKBOOK in zipfile.ZipFile(stream).namelist()
 
 
 def members(archive: File, stream: IO[bytes], prefix: str = "") -> list[File]:
@@ -124,8 +142,8 @@ def members(archive: File, stream: IO[bytes], prefix: str = "") -> list[File]:
             raise InputError(f"{where} is in the archive twice")
         if not CLUTTER.search(name):
             files[name] = File(prefix + name, where, partial(opened.open, entry), archive.allowance)
-    if "[Content_Types].xml" in files or "mimetype" in files:
-        raise InputError(f"{archive.where} is a spreadsheet or document; save it as CSV (UTF-8)")
+    if ("[Content_Types].xml" in files and WORKBOOK not in files) or "mimetype" in files:
+        raise InputError(f"{archive.where} is a spreadsheet or document; save it as CSV (UTF-8) or .xlsx")
     return [files[name] for name in sorted(files)]
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from paceline.models.data import limits
 from paceline.models.data.dataset import Schema
+from paceline.models.data.labels import with_task
 from paceline.models.data.part import Part, by_index, compact
 from paceline.models.data.readers.files import reading
 from paceline.models.data.source import Files
@@ -41,17 +42,26 @@ def gathered(data: Any, source: Files) -> tuple[Gathered, Files]:
     return _joined(x, labels.reshape(len(labels), -1), y, source)
 
 
-def labelled(data: Gathered, source: Files) -> dict[str, Part]:
+def labelled(data: Gathered, source: Files) -> tuple[dict[str, Part], Files]:
     where = source.path
     if isinstance(data, tuple):
         source.refuse_columns()
         x, y = data
         limits.check_size(where, len(x), x[0].size)
         y = y.astype(str) if y.dtype.hasobject else y
-        return {"train": Part(where, compact(x, by_index(where)), y, by_index(where), Schema(()))}
+        part = Part(where, compact(x, by_index(where)), y, by_index(where), Schema(()))
+        return {"train": part}, with_task(source, y, splits=1)
     from paceline.models.data.readers import tables
 
     return tables.labelled({"train": tables.from_frame(data, where)}, source, legacy=False)
+
+
+def without_labels(values: Any) -> Any:
+    """The inputs of a torch `Dataset` as a list. Anything else stays as it is."""
+    if not any(kind.__name__ == "Dataset" and kind.__module__.startswith("torch.") for kind in type(values).__mro__):
+        return values
+    inputs = (sample[0] if isinstance(sample, tuple | list) else sample for sample in samples(values))
+    return [as_array(own, "the input") if hasattr(own, "detach") else own for own in inputs]
 
 
 def as_array(values: Any, where: str) -> np.ndarray:
@@ -94,12 +104,17 @@ def _joined(x: Any, labels: np.ndarray, y: Any, source: Files) -> tuple[pandas.D
     return joined, source.model_copy(update={"label": names})
 
 
+def samples(data: Any) -> Iterable[Any]:
+    """Of a torch `Dataset`, which may lack a length, or never raise IndexError."""
+    indexed = isinstance(data, Sized) and not isinstance(data, Iterable)
+    return map(data.__getitem__, range(len(data))) if indexed else data
+
+
 def _stacked(data: Any, where: str) -> tuple[np.ndarray, np.ndarray]:
     """Each sample is fetched once, so a random transform in the data set is drawn once."""
-    indexed = isinstance(data, Sized) and not isinstance(data, Iterable)
     xs: list[np.ndarray] = []
     ys: list[np.ndarray] = []
-    for sample in map(data.__getitem__, range(len(data))) if indexed else data:
+    for sample in samples(data):
         place = by_index(where)(len(xs))
         if not (isinstance(sample, tuple | list) and len(sample) == 2):
             raise InputError(f"{place}: a sample must be a pair (x, y); give {EXPECTED}")

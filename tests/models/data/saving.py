@@ -73,6 +73,11 @@ def csv(stem, x, y):
     return stem.with_suffix(".csv")
 
 
+def xlsx(stem, x, y):
+    frame(x, y).to_excel(stem.with_suffix(".xlsx"), index=False, engine="xlsxwriter")
+    return stem.with_suffix(".xlsx")
+
+
 def parquet(stem, x, y):
     frame(x, y).to_parquet(stem.with_suffix(".parquet"))
     return stem.with_suffix(".parquet")
@@ -86,4 +91,4 @@ def archive(stem, x, y):
     return zipped(stem.with_suffix(".zip"), pictures(x, y, "wrapper/"))
 
 
-FORMATS = {save.__name__: save for save in (npz, idx, libsvm, csv, parquet, folder, archive)}
+FORMATS = {save.__name__: save for save in (npz, idx, libsvm, csv, xlsx, parquet, folder, archive)}

@@ -109,6 +109,8 @@ def test_rows_without_a_label_are_left_out_and_counted(save):
     ("change", "cause"),
     [
         ({"since": ["03/04/2020", "05/06/2020"] * 120}, "column 'since': cannot tell the day from the month"),
+        ({"size": [f"1\u00a0{n:03},5" for n in range(ROWS)]}, "row 2, column 'size': '1.xa0000,5' is not a plain"),
+        ({"size": [f"{n} mm" for n in range(ROWS)]}, "row 2, column 'size': '0 mm' is not a plain number"),
         (
             {"size": [f"${1000 + n:,}.50" for n in range(ROWS)]},
             "row 2, column 'size': '.1,000.50' is not a plain number",
@@ -160,3 +162,18 @@ def test_public_tables_load_as_they_are(name, options, rows, columns):
     dataset = loaded(file, **options)
     assert (sum(dataset.reading.rows.values()), len(dataset.reading.columns)) == (rows, columns)
     np.testing.assert_array_equal(read_inputs(file, dataset.schema), conform(pd.read_csv(file), dataset.schema))
+
+
+@pytest.mark.parametrize("label", ["label", "size"])
+def test_rows_of_units_and_of_totals_are_no_samples(save, label):
+    units, totals = {"customer": "key", "member": "yes or no"}, {"customer": "Total", "size": 9e3}
+    dataset = loaded(
+        save(pd.concat([pd.DataFrame([units], columns=TABLE.columns), TABLE, pd.DataFrame([totals])])), label=label
+    )
+    assert dataset.fingerprint == loaded(save(), label=label).fingerprint
+    assert ("row 243 holds totals" in dataset.reading.notes[-1]) == (label == "size")
+
+
+def test_file_to_predict_on_may_spell_its_dates_in_its_own_way(save):
+    schema = loaded(save()).schema
+    np.testing.assert_array_equal(read_inputs(save(date_format="%d.%m.%Y"), schema), conform(TABLE, schema))

@@ -194,3 +194,52 @@ def test_own_splits_that_share_a_group_are_noted(tmp_path):
 def test_groups_that_cannot_serve_are_refused(loaded, change, options, cause):
     with pytest.raises(InputError, match=cause):
         loaded(machines(0).assign(**change), ignore=["note"], **options)
+
+
+def daily(seed):
+    """Column `a` tells the day, on which there are up to seven rows."""
+    random = np.random.default_rng(seed)
+    day = random.integers(100, size=400)
+    table = pd.DataFrame({"a": day, "b": random.random(400).round(3), "label": random.choice(["no", "yes"], 400)})
+    return table.assign(when=(pd.Timestamp("2024-01-01") + pd.to_timedelta(day, "D")).strftime("%d/%m/%Y"))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_split_or_fold_trains_on_rows_as_late_as_those_it_is_scored_on(loaded, seed):
+    dataset, test = loaded(daily(seed), time="when")
+    assert dataset.reading.left_out == {"when": "it is data.time"} and not dataset.reading.notes
+    train, validation = np.split(days := dataset.x[:, 0], [dataset.train_size])
+    assert train.max() < validation.min() and validation.max() < test().x[:, 0].min()
+    assert list(dataset.reading.rows.values()) == pytest.approx([280, 60, 60], abs=8)
+    folds = [dataset.fold(4, number) for number in range(4)]
+    assert len({(len(train), len(validation)) for train, validation in folds}) == 1 and len(folds[0][0]) > 200
+    assert all(days[train].max() < days[validation].min() for train, validation in folds)
+    seconds = daily(seed).assign(when=lambda table: 1_700_000_000 + table.a)[::-1]  # too close for float32
+    assert loaded(seconds, time="when")[0].fingerprint == dataset.fingerprint
+    assert loaded(daily(seed), time="when", keep=["when"])[0].schema.columns == ("a", "b", "when")
+
+
+def test_class_that_only_the_latest_rows_have_and_own_splits_out_of_order_are_noted(loaded, tmp_path):
+    table = daily(0)
+    notes = loaded(table.assign(label=table.label.where(table.a < 95, "new")), time="when")[0].reading.notes
+    assert notes[0] == "by data.time, the train split has no rows of class 'new'"
+    (tmp_path / "table.csv").unlink()
+    table[table.a >= 20].to_csv(tmp_path / "train.csv", index=False)
+    table[table.a < 20].to_csv(tmp_path / "test.csv", index=False)
+    assert (
+        "test rows are older than rows that are trained on"
+        in load(Files(path=str(tmp_path), time="when"))[0].reading.notes[0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("when", "cause"),
+    [
+        ("2024-01-01", "too few of its rows differ in time"),
+        (["2024-01-01"] * 399 + [""], "row 401, column 'when': the time is missing"),
+        (["2024-01-01"] * 399 + ["soon"], "row 401, column 'when': 'soon' is no date"),
+    ],
+)
+def test_times_that_cannot_serve_are_refused(loaded, when, cause):
+    with pytest.raises(InputError, match=cause):
+        loaded(daily(0).assign(when=when), time="when")

@@ -1,5 +1,7 @@
 """What holds for every format."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -48,7 +50,7 @@ def test_every_format_gives_the_same_arrays(tmp_path, save, shape):
         assert path.suffix in SUFFIXES
 
 
-@pytest.mark.parametrize("save", [saving.libsvm, saving.csv, saving.parquet])
+@pytest.mark.parametrize("save", [saving.libsvm, saving.csv, saving.xlsx, saving.parquet])
 def test_fractions_and_regression_targets_agree_between_formats(tmp_path, save):
     x, y = np.random.default_rng(0).normal(size=(40, 3)), np.arange(40) / 7
     x[0, 0] = -0.0
@@ -187,5 +189,6 @@ def test_conform_matches_columns_by_name():
     assert conform(frame, schema).tolist() == [[1, 1.5], [0, 2]]
     with pytest.raises(InputError, match=r"lacks .* 'a'"):
         conform(frame.rename(columns={"a": "c"}), schema)
+    np.testing.assert_array_equal(conform(frame.assign(B=[1, None]), schema), [[1, 1], [0, np.nan]])
     with pytest.raises(InputError, match=r"row 1 .*column 'B': the value is missing"):
-        conform(frame.assign(B=[1, None]), schema)
+        conform(frame.assign(B=[1, None]), replace(schema, input_shape=(1, 1, 2)))

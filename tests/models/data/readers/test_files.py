@@ -104,7 +104,7 @@ def test_upload_is_called_by_its_own_name(tmp_path):
     refused(tmp_path / "absent.csv", "absent.csv: there is no such file")
 
 
-@pytest.mark.parametrize("save", [saving.npz, saving.libsvm, saving.csv, saving.parquet, saving.archive])
+@pytest.mark.parametrize("save", [saving.npz, saving.libsvm, saving.csv, saving.xlsx, saving.parquet, saving.archive])
 def test_damage_anywhere_is_an_input_error_and_never_a_crash(tmp_path, save):
     path = save(tmp_path / "data", *saving.sample(9, (2, 2)))
     content, random, refusals = path.read_bytes(), np.random.default_rng(0), 0

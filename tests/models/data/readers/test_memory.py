@@ -54,3 +54,13 @@ def test_array_with_blanks_is_a_table():
 def test_unusable_data_is_named(data, message):
     with pytest.raises(InputError, match=message):
         held(data)
+
+
+def test_what_was_trained_on_can_be_predicted_on(tmp_path):
+    schema = held((X, Y)).schema
+    for values in TENSORS[0], TensorDataset(*TENSORS), str(saving.npz(tmp_path / "data", X, Y)):
+        assert np.array_equal(conform(values, schema)[:, 0], X)
+    x = np.where(X[:, 0] < 20, np.nan, X[:, 0])
+    schema = held((x, Y)).schema
+    for values in torch.tensor(x), saving.npz(tmp_path / "blanks", x, Y):
+        np.testing.assert_array_equal(conform(values, schema), conform(x, schema))

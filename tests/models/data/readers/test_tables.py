@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 
 from paceline.models.data.dataset import Schema
-from paceline.models.data.loading import check_upload, load, read_inputs
+from paceline.models.data.loading import check_upload, from_memory, load, read_inputs
 from paceline.models.data.readers import delimited
 from paceline.models.data.source import Files
 from paceline.models.errors import InputError
@@ -34,6 +34,7 @@ AS_SAVED = {
     "sep line": "sep=;\n" + EUROPEAN,
     "tabs": CLEAN.replace(",", "\t"),
     "mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "single spaces": CLEAN.replace(",", " "),
     "CR": CLEAN.replace("\n", "\r"),
     "no last newline": CLEAN.strip(),
     "blank rows": "\n" + CLEAN.replace("a\n", "a\n\n,,\n  \n"),
@@ -86,7 +87,6 @@ def test_table_without_a_header_needs_the_labels_place(table):
         (EUROPEAN.replace("-3", "1.300"), "row 5, column 'depth': '1.300' has a point"),
         (CLEAN.replace(".25", "").replace("-3", '"1,300"'), "row 5, column 'depth': '1,300' could be"),
         (CLEAN.replace("-3,b", "-3,é").encode("cp1252"), "row 5: this is not UTF-8"),
-        (CLEAN.encode("utf-16"), "row 1: this is not UTF-8"),
         (CLEAN.replace("label", "kind"), "set data.label to one of 'size', 'depth', 'kind'"),
         (CLEAN.replace("depth", "target"), "set data.label to one of 'target', 'label'"),
         (CLEAN.replace("depth", "size"), "more than one column named 'size'"),
@@ -94,8 +94,9 @@ def test_table_without_a_header_needs_the_labels_place(table):
         ("", "is empty"),
     ],
 )
-def test_fault_is_named_with_its_file_and_row(table, text, message, monkeypatch):
-    monkeypatch.setattr(delimited, "CHUNK", 0)
+@pytest.mark.parametrize("chunk", [0, delimited.CHUNK])
+def test_fault_is_named_with_its_file_and_row(table, text, message, chunk, monkeypatch):
+    monkeypatch.setattr(delimited, "CHUNK", chunk)
     with pytest.raises(InputError, match=rf"data\.CSV.*{message}"):
         loaded(table(text))
 
@@ -132,7 +133,7 @@ def test_parquet_categories_are_labels_and_its_gaps_are_named(tmp_path, table):
     assert loaded(path).fingerprint == loaded(table(CLEAN)).fingerprint
     frame.assign(depth=frame.depth.where(frame.depth != -3)).to_parquet(path)
     with pytest.raises(InputError, match=r"row 3 .*column 'depth': the value is missing"):
-        read_inputs(path, loaded(table(CLEAN)).schema)
+        loaded(path, shape=(1, 2))
     frame.assign(depth=[[1, 2]] * 8).to_parquet(path)
     with pytest.raises(InputError, match="a column of its own"):
         loaded(path)
@@ -140,3 +141,36 @@ def test_parquet_categories_are_labels_and_its_gaps_are_named(tmp_path, table):
 
 def test_label_column_may_be_named_like_one_of_its_values(table):
     assert loaded(table(CLEAN.replace("label", "y").replace(",a", ",y"))).schema.classes == ("b", "y")
+
+
+def test_excels_unicode_text_gives_the_clean_result(table):
+    text = CLEAN.replace(",a", ",é")
+    assert loaded(table(text.replace(",", "\t").encode("utf-16"))).fingerprint == loaded(table(text)).fingerprint
+
+
+@pytest.mark.parametrize("chunk", [0, 40, 300])
+def test_where_chunks_end_changes_nothing(table, monkeypatch, chunk):
+    """Column `rooms` begins as numbers and ends as categories, and `note` has cells on several lines."""
+    rooms, notes = ["01", "2"] * 25 + ["3+"] * 10, ["", 'a "b"\n\nc,d', '5" nail'] * 20
+    frame = pd.DataFrame({"size": [None, 0.5, 2, 3.5] * 15, "rooms": rooms, "note": notes, "label": [*"abcde"] * 12})
+    expected = from_memory(frame, Files(path="frame"))[0]
+    assert expected.schema.encoding[1].categories == ("01", "2", "3+")
+    monkeypatch.setattr(delimited, "CHUNK", chunk)
+    dataset = loaded(table(frame.to_csv(index=False)))
+    assert (dataset.fingerprint, dataset.schema) == (expected.fingerprint, expected.schema)
+
+
+def test_mixed_table_is_read_once(table, monkeypatch):
+    parsed, parse = [], delimited._parse
+    monkeypatch.setattr(delimited, "_parse", lambda text, *rest: (parsed.append(text), parse(text, *rest))[1])
+    text = "".join(f"{row / 4 or ''},{'ab'[row % 2]},g{row % 9},{row * 1.5}\n" for row in range(60))
+    assert loaded(table("size,kind,site,label\n" + text), group="site").schema.regression and parsed == [text]
+
+
+def test_rows_without_a_header_are_predicted_on_as_they_were_trained_on(table):
+    rows = [f"R-{row}x,{row + 5},{'ab'[row % 2]}x,{row % 3 or 'NA'},{'no' if row % 4 else 'yes'}" for row in range(40)]
+    dataset = loaded(table("\n".join(rows)), label="last")
+    assert list(dataset.reading.left_out) == ["column 1", "column 2"]
+    everything = read_inputs(table("\n".join(rows)), dataset.schema)
+    for text in rows[1], rows[1].rpartition(",")[0], "bx,1":
+        assert read_inputs(table(text), dataset.schema).tolist() == everything[1:2].tolist() == [[0, 1, 1, 0]]
