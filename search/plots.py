@@ -183,7 +183,7 @@ def _curves(study: Study, spec: StudySpec, trials: list[Trial]) -> go.Figure | N
 
 def _confusion(study: Study, spec: StudySpec, trials: list[Trial]) -> go.Figure | None:
     winner = summarise(study, trials).winner
-    if not (winner and (classes := winner.test_error.classes)):
+    if not (winner and winner.test_error and (classes := winner.test_error.classes)):
         return None
     counts = np.array(winner.test_error.confusion)
     mistakes = counts.sum(0) + counts.sum(1) - 2 * counts.diagonal()

@@ -101,7 +101,7 @@ class Study:
     def model_store(self) -> Store | None:
         """The folder of the winner, as `Predictor.save` wrote it."""
         result = self.record().result
-        return self.store / result.model if result else None
+        return self.store / result.model if result and result.model else None
 
     def status(self) -> Status:
         status = self.record().status or Status()

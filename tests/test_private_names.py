@@ -16,6 +16,10 @@ USED = {
         "ray._raylet:AuthenticationTokenLoader",
         "ray.tune.execution.class_cache:DEFAULT_ENV_VARS",
     ],
+    "search/worker/own/trainable.py": [
+        "ray.train._internal.session:_session",
+        "ray.tune:Trainable._setup_logdir",
+    ],
     "search/storage/writing.py": ["optuna.storages._rdb.models:TrialModel"],
     "models/torch_internals.py": ["torch:Tensor._version"],
 }

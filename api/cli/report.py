@@ -26,7 +26,7 @@ LOG_SECONDS = 5.0  # between progress lines, where they cannot overwrite each ot
 def figure(name: str, value: Any, task: str | None = None) -> str:
     if value is None:
         return "-"
-    if name in ("val_error", "test_error") and task != "regression":
+    if name in ("val_error", "test_error") and task not in ("regression", None):
         return f"{100 * value:.2f}%"
     if name == "parameters":
         return f"{value:,.0f}"
@@ -55,7 +55,7 @@ def _table(rows: Sequence[Sequence[Any]], right: bool = False) -> list[str]:
 
 
 def _scores(summary: Summary, trial: Scored) -> str:
-    names = dict.fromkeys([*summary.objective, "val_error"])
+    names = dict.fromkeys([*summary.objective, *["val_error"] * (summary.task is not None)])
     return ", ".join(f"{name} {figure(name, trial.metrics.get(name), summary.task)}" for name in names)
 
 
@@ -84,7 +84,7 @@ def _some(names: Sequence[str]) -> str:
 
 def _test_figures(summary: Summary) -> list[tuple[str, str, TestFigure]]:
     """Each with its label and its metric's name, the objective's first."""
-    if not summary.winner:
+    if not (summary.winner and summary.winner.test_error):
         return []
     error, own = summary.winner.test_error, summary.winner.test_error.objective
     figures = [(own.name, "", own)] if own else []
@@ -104,6 +104,8 @@ def describe(summary: Summary) -> str:
     rows += [*_data(task, summary.data), ("Trials", _counts(summary))]
     if summary.engine:
         rows.append(("Trained", f"{summary.epochs} epochs in {_duration(summary.elapsed)}, {summary.engine} engine"))
+    elif "train" in summary.spec:
+        rows.append(("Trained", f"{summary.spec['train']} for {_duration(summary.elapsed)}"))
     rows += [("Note", note) for note in summary.notes]
     rows += [("Skipped", f"{_settings(skipped.params)}: {skipped.reason}") for skipped in summary.skipped]
     if (baseline := summary.baseline) and baseline.state == "complete":
@@ -120,7 +122,7 @@ def describe(summary: Summary) -> str:
             ours, theirs = (figure(objective, value, task) for value in (blend.value, blend.seeds_value))
             numbers = ", ".join(map(str, blend.trials))
             rows.append(("Ensemble", f"trials {numbers}: {objective} {ours}, against {theirs} for the winner's seeds"))
-        elif winner.epoch:
+        elif winner.epoch and summary.has_model:
             rows.append(("Weights", f"{'the mean over' if winner.averaged else 'at the end of'} epoch {winner.epoch}"))
         if winner.heads:
             rows.append(("Head", winner.head))
@@ -142,7 +144,7 @@ def describe(summary: Summary) -> str:
     lines = _table(rows)
     if summary.pareto:
         lines += ["", "Pareto front", *(f"  trial {t.number}: {_scores(summary, t)}" for t in summary.pareto)]
-    if winner and (test := winner.test_error).classes and test.confusion and len(test.classes) <= 20:
+    if winner and (test := winner.test_error) and test.classes and test.confusion and len(test.classes) <= 20:
         matrix = [[label, *row] for label, row in zip(test.classes, test.confusion, strict=True)]
         lines += [
             "",
@@ -186,6 +188,9 @@ def overview(summaries: list[Summary]) -> str:
 def forecast(found: Forecast) -> str:
     from paceline.search.driver.estimate import in_words
 
+    if found.seconds is None:
+        rows = [("Study", f"{found.name} is valid, and nothing was stored"), ("Time", "only its function can tell")]
+        return "\n".join(_table([*rows, *(("Note", note) for note in found.notes)]))
     workers = f"{found.workers} {found.device.upper()} worker{'s' * (found.workers > 1)}"
     rows = [
         ("Study", f"{found.name} is valid, and nothing was stored"),
@@ -224,7 +229,8 @@ def _progress_line(summary: Summary) -> str:
     if best := summary.best:
         parts.append(f"best {summary.objective[0]} {figure(summary.objective[0], best.value, summary.task)}")
     if summary.time_left is not None:
-        parts.append(f"{summary.rate:g} epochs/s, {_duration(summary.time_left)} left")
+        unit = "reports" if "train" in summary.spec else "epochs"
+        parts.append(f"{summary.rate:g} {unit}/s, {_duration(summary.time_left)} left")
     return " | ".join(parts)
 
 

@@ -20,10 +20,12 @@ SCHEMAS = {name: Schema((1, side, side), DIGITS) for name, side in (("digits", 8
 
 def permit(spec: StudySpec, store: Store, *, sees_data_folder: bool) -> None:
     """Refuses a spec that could run code or read a file of its choosing. Runs nothing that the spec names."""
+    if spec.train:
+        raise SpecError(("train", "the service runs no training function"))
     if spec.model not in (installed := registry.installed()):
         cause = f"the service runs only installed models, not {spec.model!r:.80}; {nearest(spec.model, installed)}"
         raise SpecError(("model", cause))
-    if isinstance(spec.data, str):
+    if spec.data is None or isinstance(spec.data, str):
         return
     path = spec.data.path
     if path.startswith(UPLOAD):

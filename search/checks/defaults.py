@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.models.data.dataset import Dataset
+from paceline.models.data.source import Files
 from paceline.models.data.splits import fold
 from paceline.search.checks.reading import read_data
 from paceline.search.spec.changes import continued
@@ -17,13 +18,15 @@ __all__ = ["complete", "filled", "for_file", "leaves_network_open"]
 SMALL_TABLE, FOLDS = 2000, 5  # rows outside the test split, below which one validation split says too little
 
 
-def complete(spec: StudySpec, folder: Path) -> tuple[StudySpec, Dataset]:
-    """The spec that would be stored, with its data. Runs none of a user's code."""
+def complete(spec: StudySpec, folder: Path) -> tuple[StudySpec, Dataset | None]:
+    """The spec that would be stored, with its data unless it names a function. Runs none of a user's code."""
     try:
         stored: Study | None = Studies().get(spec.name)
     except UnknownStudy:
         stored = None
     spec = continued(stored.spec, spec) if stored else spec
+    if spec.train:
+        return spec, None
     dataset, _ = read_data(spec, folder, bool(stored and stored.record().format == 1))
     return filled(spec, dataset), dataset
 
@@ -41,7 +44,7 @@ def filled(spec: StudySpec, dataset: Dataset) -> StudySpec:
     if spec.takes_ranges(model):
         ranges = _table_ranges(dataset) if model == "mlp" else _image_ranges(dataset)
         changes["params"] = parse_spec({"name": spec.name, "data": data, "params": ranges}).params | spec.params
-    if not isinstance(data, str):
+    if isinstance(data, Files):
         changes["data"] = data.model_copy(update={"task": schema.task})
         if "folds" not in given and "validation" not in data.model_fields_set and _is_small_table(dataset):
             changes["folds"] = FOLDS

@@ -79,12 +79,12 @@ class Problem:
             reading=reading and DataReading.model_validate(asdict(reading)),
             notes=self.notes,
             folder=str(self.folder),
-            versions={"python": python_version()} | _versions(),
+            versions=versions(),
         )
 
 
-def _versions() -> dict[str, str]:
-    found = {}
+def versions() -> dict[str, str]:
+    found = {"python": python_version()}
     for package in ("paceline", "torch", "triton", "numba", "ray", "optuna", "mlflow", "numpy", "scikit-learn"):
         try:
             found[package] = version(package)

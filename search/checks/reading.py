@@ -17,6 +17,7 @@ UPLOAD = "upload:"
 def read_data(spec: StudySpec, folder: Path, legacy: bool = False) -> tuple[Dataset, Callable[[], Split]]:
     """With a function that gives the test split. A relative path starts in `folder`, or else the working directory."""
     data = spec.data
+    assert data, "a training function reads its own"
     if isinstance(data, str):
         return load(data)
     if not data.path.startswith(UPLOAD):

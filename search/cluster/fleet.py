@@ -15,6 +15,7 @@ from ray.exceptions import RayActorError, RayError
 from ray.tune.schedulers import FIFOScheduler
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from paceline.search.checks.own_problem import OwnProblem
 from paceline.search.checks.problem import Problem
 from paceline.search.cluster import connection, ray_internals
 from paceline.search.cluster.events import Event
@@ -62,7 +63,7 @@ _TUNE_SETTINGS = _TuneSettings()
 
 
 class Fleet:
-    def __init__(self, problem: Problem, store: Store) -> None:
+    def __init__(self, problem: Problem | OwnProblem, store: Store) -> None:
         self._problem, self._store = problem, store
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._closing = threading.Event()
@@ -121,8 +122,10 @@ class Fleet:
         space, token = self._problem.space, uuid4().hex
         self._check_store(placement, token)
         here: Any = _on(ray.get_runtime_context().get_node_id())  # the types of `ray.remote` lack this strategy
-        setup = Setup(space.spec, space.model, self._store, token, placement.gpu, placement.threads)
-        references = [ray.put(setup), ray.put(self._problem.dataset)]  # each node fetches them once
+        problem = self._problem
+        code, data = (space.model, problem.dataset) if isinstance(problem, Problem) else (problem.function, None)
+        setup = Setup(space.spec, code, self._store, token, placement.gpu, placement.threads)
+        references = [ray.put(setup), ray.put(data)]  # each node fetches them once
         relay = ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy=here)(Relay)
         # Each worker that ever started holds one call open, for its dismissal.
         self._relay = relay.options(name=f"relay-{token}", max_concurrency=100_000).remote()

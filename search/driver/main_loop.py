@@ -14,6 +14,7 @@ from optuna.samplers import BaseSampler
 
 from paceline.models.checksums import intact
 from paceline.models.errors import InputError
+from paceline.search.checks.own_problem import OwnProblem
 from paceline.search.checks.problem import Problem
 from paceline.search.driver.lease import Lease, LeaseLost
 from paceline.search.driver.progress import Progress
@@ -40,7 +41,7 @@ class _Stopped(Exception):
 
 
 class Driver:
-    def __init__(self, study: Study, problem: Problem, stop: threading.Event) -> None:
+    def __init__(self, study: Study, problem: Problem | OwnProblem, stop: threading.Event) -> None:
         self._study, self._problem, self._stop = study, problem, stop
         self._lease = Lease(study, stop)
         self._coordinator: Coordinator | None = None
@@ -112,9 +113,8 @@ class Driver:
             if replies:
                 fleet.answer(replies)
             coordinator.search.ledger.sync()
-            if (
-                coordinator.stage.phase == "refit" and not warmed and not self._problem.process
-            ):  # torch takes seconds to import
+            exports_here = isinstance(self._problem, Problem) and not self._problem.process
+            if coordinator.stage.phase == "refit" and exports_here and not warmed:  # torch takes seconds to import
                 threading.Thread(target=import_module, args=("paceline.models.predictor",), daemon=True).start()
                 warmed = True
             self._lease.update(state=workers.state, reason=workers.reason, **progress.figures())
@@ -122,15 +122,18 @@ class Driver:
 
     def _conclude(self, coordinator: Coordinator) -> None:
         study, previous = self._study, self._study.record().result
-        if coordinator.choice and isinstance(refit := coordinator.stage, Refit):
-            (winner, best), name = coordinator.choice, refit.model
+        if coordinator.choice:
+            (winner, best), refit, problem = coordinator.choice, coordinator.stage, self._problem
+            name = refit.model if isinstance(refit, Refit) else ""
+            if not (isinstance(refit, Refit) and isinstance(problem, Problem)):
+                test_error = None
             # An extension may have found nothing better.
-            if previous and previous.model == name and intact((study.store / name).get("weights.safetensors")):
+            elif previous and previous.model == name and intact((study.store / name).get("weights.safetensors")):
                 test_error = previous.best.test_error
             else:
                 self._lease.update(state="running", reason=None, phase="test", running={}, workers=0)
                 test_error = self._in_background(
-                    lambda: verdict.test_and_export(study, self._problem, winner, best.head, refit.members(), name)
+                    lambda: verdict.test_and_export(study, problem, winner, best.head, refit.members(), name)
                 )
             self._check()
             tested, trials = Verdict(**dict(best), test_error=test_error), len(study.trials())

@@ -13,6 +13,7 @@ from optuna.samplers import BaseSampler
 
 from paceline.models.errors import InputError
 from paceline.models.home import restore_home
+from paceline.search.checks.own_problem import OwnProblem
 from paceline.search.checks.problem import Problem
 from paceline.search.checks.user_process import UserProcess
 from paceline.search.cluster.connection import check_address
@@ -21,9 +22,8 @@ from paceline.search.driver.main_loop import Driver
 from paceline.search.errors import Conflict
 from paceline.search.results.result import Result
 from paceline.search.results.summary import summarise
-from paceline.search.spec.changes import continued, extends
+from paceline.search.spec.changes import check_kinds, continued, extends
 from paceline.search.spec.parsing import read_spec
-from paceline.search.spec.space import Space
 from paceline.search.spec.study_spec import StudySpec, parse_spec
 from paceline.search.storage.record import Origin
 from paceline.search.storage.trials import ranked
@@ -66,30 +66,34 @@ def run(
     return Result(summarise(study).model_copy(update={"state": state, "reason": reason}), study)
 
 
-def check(spec: StudySpec, folder: Path, process: UserProcess | None = None) -> Problem:
+def check(spec: StudySpec, folder: Path, process: UserProcess | None = None) -> Problem | OwnProblem:
     """Raises `InputError` unless the spec suits its model, its data and any stored study of its name."""
     if sys.platform != "linux":
         raise InputError("studies run on Linux only. Use the Docker image, or submit the study to a Linux machine")
     check_address()
+
+    def pose(spec: StudySpec, legacy: bool = False) -> Problem | OwnProblem:
+        return OwnProblem.of(spec, folder, process) if spec.train else Problem.of(spec, folder, legacy, process)
+
     try:
         stored = Studies().get(spec.name)
     except UnknownStudy:
-        return Problem.of(spec, folder, process=process)
+        return pose(spec)
     extends(stored.spec, spec)  # refuses a changed spec before the data is read
     origin = stored.record().origin
     legacy = origin is not None and origin.from_first_release and _has_trained(stored)
-    problem = Problem.of(continued(stored.spec, spec), folder, legacy, process)
+    problem = pose(continued(stored.spec, spec), legacy)
     check_origin(stored, problem.origin())
-    for name, before in Space(stored.spec, problem.space.model).distributions.items():
-        if type(problem.space.distributions[name]) is not type(before):
-            raise Conflict(f"params.{name}: these ends would change whether it takes only whole numbers")
+    if not spec.train:
+        check_kinds(stored.spec, problem.space.spec, problem.space.model)
     return problem
 
 
 def check_origin(study: Study, origin: Origin) -> None:
     """Scores from other data or other code cannot be compared with the stored ones."""
     stored = study.record().origin or origin
-    for then, now, what in ((stored.data, origin.data, "data"), (stored.code, origin.code, "model's source")):
+    source = "source of its function" if study.spec.train else "model's source"
+    for then, now, what in ((stored.data, origin.data, "data"), (stored.code, origin.code, source)):
         if then != now and _has_trained(study):
             raise Conflict(
                 f"study {study.name} began with other {what} (fingerprint {then:.12}, now {now:.12}). "
@@ -103,7 +107,7 @@ def _has_trained(study: Study) -> bool:
     )
 
 
-def _best_settings(earlier: Study, problem: Problem) -> list[dict[str, Any]]:
+def _best_settings(earlier: Study, problem: Problem | OwnProblem) -> list[dict[str, Any]]:
     """The earlier study's best settings that lie in this study's space."""
     spec = earlier.spec
     fitting = (problem.space.restrict(spec.values(trial.params)) for trial in ranked(earlier.trials(), spec))

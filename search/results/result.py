@@ -43,12 +43,12 @@ class Result:
 
     @cached_property
     def trials(self) -> pd.DataFrame:
-        """A row for each trial: its state, value, epochs, seed, searched parameters and last metrics."""
+        """A row for each trial: its state, value, epochs, seed, user attributes, searched parameters and metrics."""
         import pandas as pd
 
         names = ("number", "state", "value", "epochs", "seed", "origin", "reason")
         rows = [
-            trial.params | trial.metrics | {name: getattr(trial, name) for name in names}
+            trial.attrs | trial.params | trial.metrics | {name: getattr(trial, name) for name in names}
             for trial in self._stored.trials()
         ]
         frame = pd.DataFrame(rows, columns=None if rows else list(names))
@@ -60,6 +60,8 @@ class Result:
         store = self._stored.model_store
         if store is None:
             why = "has `confirm: none`" if self._stored.spec.confirm is None else f"is {self.state}"
+            if self._stored.spec.train:
+                why = f"runs a function of yours. What trial N saved is in {self._stored.store.path}/trials/N"
             raise InputError(f"study {self._stored.name} has no model, because it {why}")
         from paceline.models.predictor import Predictor
 

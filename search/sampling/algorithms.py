@@ -5,11 +5,10 @@ import warnings
 from optuna import pruners, samplers
 from optuna.exceptions import ExperimentalWarning
 
-from paceline.search.sampling.guided import ForecastPruner, Guide, GuidedSampler
+from paceline.search.sampling.guided import AUTO_RUNGS, ForecastPruner, Guide, GuidedSampler
 from paceline.search.spec.study_spec import StudySpec
 
-AUTO_RUNGS = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2)  # shares of a trial's epochs
-# For the other pruners:
+# For Optuna's pruners:
 FACTOR = 3  # each rung lies this many times later than the last, and keeps one trial in this many
 GRACE_SHARE = 0.25  # of the epochs, unless the spec gives `grace`. Earlier losses say next to nothing of the last
 
@@ -48,6 +47,10 @@ def make_pruner(guide: Guide) -> pruners.BasePruner:
     match spec.pruner:
         case "auto":
             return ForecastPruner(guide)
+        case "asha" if spec.train:  # a function numbers its own steps, and these find out how
+            return pruners.SuccessiveHalvingPruner(reduction_factor=FACTOR)
+        case "hyperband" if spec.train:
+            return pruners.HyperbandPruner(reduction_factor=FACTOR)
         case "asha":
             return pruners.SuccessiveHalvingPruner(min_resource=first, reduction_factor=FACTOR)
         case "hyperband":

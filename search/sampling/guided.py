@@ -18,6 +18,7 @@ from paceline.search.sampling.untried import Point, Untried
 from paceline.search.spec import domains
 from paceline.search.spec.space import Space
 
+AUTO_RUNGS = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2)  # shares of a trial's epochs
 FIRST_TRIALS = 10  # are spread over the space, before there is anything to learn from
 CANDIDATES = 64  # drawn near the best trials, and half as many anywhere
 REACH, JUMPS = 0.15, 0.2  # the sd of a step from a good trial, and the share of values that are drawn anew instead
@@ -29,6 +30,7 @@ PRESUMED, PRESUMED_TRIALS = 0.6, 6  # the agreement between two stages before an
 PRUNING_OPTIMISM = 0.5  # at a rung, a trial is taken to be this many sd better than expected
 REFIT = 1.25  # the beliefs are fitted again when the evidence has grown by this factor
 CROWD = 8  # a list of candidates serves one more draw for every this many running trials
+SETTLED, MOST_DRAWS = 40, 8  # for a training function it does so for every this many trials too, up to that many
 ABSENT = -1.0  # the place of a parameter that does not apply
 
 
@@ -37,12 +39,25 @@ class Guide:
 
     def __init__(self, space: Space, untried: Untried) -> None:
         self.space, self.untried = space, untried
-        self.choices = np.array([isinstance(d, CategoricalDistribution) for d in space.distributions.values()], bool)
         self.threads = ThreadpoolController()
         self._sign = space.spec.sign(space.spec.objective[0])
+        self._known = space.distributions  # an open space replaces them as it grows
         self._places: dict[int, list[float]] = {}  # of the trials in the last forecast, by number
         self._beliefs: Beliefs | None = None
         self._fitted_at = 0  # the newest trial then
+
+    @property
+    def choices(self) -> np.ndarray:
+        return np.array([isinstance(d, CategoricalDistribution) for d in self.space.distributions.values()], bool)
+
+    def progress(self, trial: FrozenTrial) -> dict[float, float]:
+        """Its values at the rungs, by the share of its training that was done."""
+        epochs, values = self.space.epochs_of(trial.params), sorted(trial.intermediate_values.items())
+        if self.space.spec.train and values:  # it has all of its reports, at steps of its own numbering
+            rungs = {max(round(share * epochs), 2) for share in AUTO_RUNGS} | {self.space.spec.grace or 2}
+            rungs |= {len(values)} if trial.state == TrialState.PRUNED else set()
+            values = [(epoch, values[epoch - 1][1]) for epoch in sorted(rungs) if epoch <= len(values)]
+        return {min(epoch / epochs, 0.99): value for epoch, value in values}
 
     def place(self, point: Point) -> list[float]:
         return [
@@ -55,6 +70,8 @@ class Guide:
         scored = [(trial, scores) for trial in trials if (scores := self._scores(trial))]
         if len(scored) < 2 or not len(self.choices):
             return None
+        if self._known != self.space.distributions:
+            self._known, self._places, self._beliefs = self.space.distributions, {}, None
         rows = np.array([(row, *score) for row, (_, scores) in enumerate(scored) for score in scores])
         ranks = _ranks(rows, np.array([trial.state.is_finished() for trial, _ in scored]))
         self._places = {t.number: self._places.get(t.number) or self.place(t.params) for t, _ in scored}
@@ -73,8 +90,7 @@ class Guide:
             return []
         if not trial.intermediate_values and self.untried.ruled_out(trial.params):
             return []
-        excess, epochs = sum(max(value, 0) for value in trial.constraints.values()), self.space.epochs_of(trial.params)
-        values = {min(epoch / epochs, 0.99): value for epoch, value in sorted(trial.intermediate_values.items())}
+        excess, values = sum(max(value, 0) for value in trial.constraints.values()), self.progress(trial)
         if trial.state == TrialState.COMPLETE:
             values[1.0] = trial.values[0]
         elif trial.state == TrialState.PRUNED and not values:  # it diverged, was too large, or could not be built
@@ -143,19 +159,21 @@ class GuidedSampler(BaseSampler):
                 forecast = self._guide.forecast(others) if trial.number >= FIRST_TRIALS else None
                 if not forecast:
                     return self._point(self._spread_out())
-                self._offer = self._make_offer(
-                    forecast, [t for t in others if t.state == TrialState.RUNNING and t.params]
-                )
+                running = [t for t in others if t.state == TrialState.RUNNING and t.params]
+                self._offer = self._make_offer(forecast, running, trial.number)
         return self._offer.take() if self._offer else {}
 
-    def _make_offer(self, forecast: Forecast, running: list[FrozenTrial]) -> _Offer | None:
+    def _make_offer(self, forecast: Forecast, running: list[FrozenTrial], number: int) -> _Offer | None:
         guide = self._guide
         if not (
             points := [point for row in self._candidates(forecast) if (point := self._point(row)) in guide.untried]
         ):
             return None
         places = np.array([guide.place(point) for point in points])
-        offer = _Offer(points, places, *forecast.of_settings(places), np.zeros(len(points)), 1 + len(running) // CROWD)
+        draws = 1 + len(running) // CROWD
+        if guide.space.spec.train:  # its trials may take less time than a forecast, which one more changes little
+            draws = min(max(draws, min(1 + number // SETTLED, MOST_DRAWS)), len(points))
+        offer = _Offer(points, places, *forecast.of_settings(places), np.zeros(len(points)), draws)
         for trial in running:
             if not trial.intermediate_values:
                 offer.avoid(guide.place(trial.params))
@@ -168,7 +186,7 @@ class GuidedSampler(BaseSampler):
 
     def _spread_out(self) -> np.ndarray:
         """The next row of a Latin hypercube."""
-        if not self._spread:
+        if not self._spread or len(self._spread[0]) != len(self._guide.choices):
             strata = np.tile(np.arange(FIRST_TRIALS)[:, None], len(self._guide.choices))
             self._spread = [*(self._random.permuted(strata, axis=0) + self._random.random(strata.shape)) / FIRST_TRIALS]
         return self._spread.pop()
@@ -198,11 +216,13 @@ class ForecastPruner(BasePruner):
         guide, others = self._guide, [t for t in study.get_trials(deepcopy=False) if t.number != trial.number]
         if not any(other.state in (TrialState.COMPLETE, TrialState.RUNNING) for other in others):
             return False  # it is the only one that can still win
+        if not (trial.params and (progress := guide.progress(trial))):
+            return False
         with guide.threads.limit(limits=1, user_api="blas"):
             if not (forecast := guide.forecast([*others, trial])):
                 return False
             mean, sd = forecast.of_trials()
-        hopes, done = mean - PRUNING_OPTIMISM * sd, (trial.last_step or 1) / guide.space.epochs_of(trial.params)
+        hopes, done = mean - PRUNING_OPTIMISM * sd, max(progress)
         return bool((hopes < hopes[-1]).sum() >= max(_share_to_keep(forecast.evidence, done) * len(hopes), 1))
 
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import optuna
+from optuna.distributions import BaseDistribution
 from optuna.pruners import BasePruner
 from optuna.samplers import BaseSampler, BruteForceSampler, GridSampler
 from optuna.storages import InMemoryStorage
@@ -21,6 +22,7 @@ from paceline.search.sampling import algorithms
 from paceline.search.sampling.guided import ForecastPruner, Guide, GuidedSampler
 from paceline.search.sampling.history import History
 from paceline.search.sampling.untried import Unrepeated, Untried
+from paceline.search.spec import domains
 from paceline.search.spec.space import Space, flattened
 from paceline.search.storage.writing import Change, Entries, entries, write
 from paceline.search.studies import Study
@@ -84,7 +86,7 @@ class Ledger:
         self._history, self._evidence = History(sampler, signs), History(None, signs)
         self.guided = isinstance(sampler, GuidedSampler)
         self._repeats = study.record().allows_repeats
-        if not (self._repeats or isinstance(sampler, BruteForceSampler | GridSampler)):
+        if not (self._repeats or space.open or isinstance(sampler, BruteForceSampler | GridSampler)):
             sampler = Unrepeated(sampler, space, self._untried, spec.seed + len(stored_trials))
         self._working = _WorkingStudy(study.name, self._memory, sampler, pruner or algorithms.make_pruner(guide))
         self._sampler_state = dict(storage.get_study_system_attrs(study.study_id))
@@ -109,8 +111,9 @@ class Ledger:
     def _restore(self, stored: FrozenTrial) -> None:
         trial = copy.copy(stored)
         trial.user_attrs = {key: value for key, value in stored.user_attrs.items() if key != "outcome"}
-        # The ranges may have been widened since, and samplers learn only from trials that share theirs.
-        trial.distributions = {name: self._space.distributions.get(name, d) for name, d in stored.distributions.items()}
+        self._space.learn(stored)
+        if not self._space.open:  # ranges may have been widened since, and samplers learn only from trials with theirs
+            trial.distributions = {n: self._space.distributions.get(n, d) for n, d in stored.distributions.items()}
         interrupted = not stored.state.is_finished() and "seed" in stored.user_attrs
         if interrupted:
             trial.state = TrialState.RUNNING
@@ -142,6 +145,35 @@ class Ledger:
         self._touched.add(trial.number)
         return trial
 
+    def offer(self, number: int) -> dict[str, tuple[BaseDistribution, Any]]:
+        """What `suggest` would answer, as far as the sampler can say before it is asked. It saves a worker the trip."""
+        trial = self.running[number].trial
+        with self._showing(self._past):
+            values, searched = trial.relative_params, trial.relative_search_space or {}
+        fixed = self._memory.get_trial(number).system_attrs.get("fixed_params", {})
+        joint = {
+            name: (searched[name], value)
+            for name, value in values.items()
+            if name not in fixed and domains.contains(searched[name], value)
+        }
+        self._untried.take(values)
+        return joint | {name: (domain, trial.params[name]) for name, domain in trial.distributions.items()}
+
+    def suggest(self, number: int, name: str, domain: BaseDistribution) -> Any:
+        """For a trial that names its own parameters. Raises `ValueError` where Optuna would."""
+        with self._showing(self._past):
+            value = domains.suggest(self.running[number].trial, name, domain)
+        if self._space.distributions.get(name) != domain:
+            self._space.learn(self._memory.get_trial(number))
+        self._touched.add(number)
+        return value
+
+    def trials(self, first: int) -> list[FrozenTrial]:
+        return self._memory.get_all_trials(0, deepcopy=False)[first:]
+
+    def stop(self) -> None:
+        self._working.stop()
+
     def has_tried(self, point: dict[str, Any]) -> bool:
         return not self._repeats and flattened(point) not in self._untried
 
@@ -159,11 +191,19 @@ class Ledger:
 
     def prunes(self, number: int, epoch: int, value: float) -> bool:
         """Records a trial's value at a rung. A rung that it passed before a restart is not judged again."""
+        return self.record(number, epoch, value) and self.should_prune(number, epoch)
+
+    def record(self, number: int, epoch: int, value: float) -> bool:
+        """Returns whether the trial had yet to get that far."""
         if epoch in self._memory.get_trial(number).intermediate_values:
             return False
         self._touched.add(number)
         self.running[number].trial.report(value, epoch)
         self._compete(number, [epoch])
+        return True
+
+    def should_prune(self, number: int, epoch: int) -> bool:
+        self._touched.add(number)
         with self._showing(lambda: self._rivals_at(epoch)):
             return self.running[number].trial.should_prune()
 
@@ -180,6 +220,9 @@ class Ledger:
         self._outcomes[number] = outcome
         if state == TrialState.COMPLETE:  # the median pruner looks at no others
             self._compete(number, self._memory.get_trial(number).intermediate_values)
+        if self._space.spec.train:
+            self._space.learn(self._memory.get_trial(number))
+            self._untried.take(trial.params)
         self._learn(number, outcome)
         self._touched.add(number)
 
@@ -215,12 +258,16 @@ class Ledger:
 
     def _compete(self, number: int, epochs: Iterable[int]) -> None:
         """Rivals are kept by rung: with hundreds of trials at once, none of the newest has reached a late one."""
-        for epoch in epochs:
-            rivals = self._rivals[epoch]
+        for rung in set(map(self._rung, epochs)):
+            rivals = self._rivals[rung]
             rivals[number] = None
             rivals.move_to_end(number)
             if len(rivals) > RIVALS:
                 rivals.popitem(last=False)
+
+    def _rung(self, epoch: int) -> int:
+        """The trials of a training function need have no step in common, so all are each other's rivals."""
+        return 0 if self._space.spec.train else epoch
 
     def _learn(self, number: int, outcome: dict) -> None:
         trial = self._memory.get_trial(number)
@@ -238,7 +285,7 @@ class Ledger:
     def _rivals_at(self, epoch: int) -> list[FrozenTrial]:
         if isinstance(self._working.pruner, ForecastPruner):
             return self._evidence.shown([trial for trial in self._open() if trial.intermediate_values])
-        return [*map(self._memory.get_trial, sorted(self._rivals[epoch]))]
+        return [*map(self._memory.get_trial, sorted(self._rivals[self._rung(epoch)]))]
 
     @contextmanager
     def _showing(self, view: Callable[[], list[FrozenTrial]]) -> Iterator[None]:

@@ -25,9 +25,9 @@ class Untried:
     """The points of a space that are still worth a trial."""
 
     def __init__(self, space: Space) -> None:
-        self._sizes = {name: domains.size(domain) for name, domain in space.distributions.items()}
-        own = [name for name in self._sizes if name not in Params.model_fields]  # only these reach the network
-        self._structure = [name for name in own if self._sizes[name] < math.inf]
+        self._space = space
+        own = [name for name in space.distributions if name not in Params.model_fields]  # only these reach the network
+        self._structure = [name for name in own if domains.size(space.distributions[name]) < math.inf]
         # If real numbers reach the network too, one of them may be to blame, so a structure must fail three times.
         self._chances = 1 if own == self._structure else 3 if self._structure else math.inf
         self._taken: set[Hashable] = set()
@@ -65,7 +65,8 @@ class Untried:
 
     def _key(self, point: Point) -> Hashable:
         """Samplers round a stepped range's values in different ways."""
-        return tuple(f"{v:.12g}" if isinstance(v := point.get(name), float) else v for name in self._sizes)
+        values = ((name, point.get(name)) for name in self._space.distributions)
+        return tuple((name, f"{v:.12g}" if isinstance(v, float) else v) for name, v in values if v is not None)
 
     def _structure_of(self, point: Point) -> Hashable:
         return self._key({name: point.get(name) for name in self._structure})

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from paceline.models import metrics
+from paceline.models.data.source import Files
+from paceline.models.model import Model
 from paceline.search.errors import Conflict
 from paceline.search.spec.study_spec import AUTO, STORED, Range, StudySpec
 
@@ -22,12 +24,14 @@ def continued(stored: StudySpec, new: StudySpec) -> StudySpec:
     """`new`, with the stored rules wherever it leaves them to the defaults, which may have changed since."""
     open_fields = ["pruner", "scored_at", "model", "folds", *["objective"] * ("class_weight" in new.params)]
     rules = {name: getattr(stored, name) for name in open_fields if name not in new.model_fields_set}
-    if new.model == AUTO:
+    if new.train or stored.train:
+        rules.pop("model", None)
+    elif new.model == AUTO:
         rules["model"] = stored.model
     if stored.confirm and new.confirm:
         kept = {"racing", "ensemble"} - new.confirm.model_fields_set
         rules["confirm"] = new.confirm.model_copy(update=stored.confirm.model_dump(include=kept))
-    if not isinstance(stored.data, str) and not isinstance(new.data, str) and "task" not in new.data.model_fields_set:
+    if isinstance(stored.data, Files) and isinstance(new.data, Files) and "task" not in new.data.model_fields_set:
         rules["data"] = new.data.model_copy(update={"task": stored.data.task})
     if set(stored.maximize) <= set(new.maximize) <= {*stored.maximize, *metrics.BUILT_IN}:
         rules["maximize"] = stored.maximize  # a user's metric may have had the name before a built-in one did
@@ -60,7 +64,32 @@ def extends(stored: StudySpec, new: StudySpec) -> bool:
     if changes:
         advice = "Only its budget can be raised and its ranges widened; else use a new name"
         raise Conflict("\n".join([f"study {new.name} exists with another spec. {advice}", *changes.values()]))
+    if _ends_changed(stored, new):
+        from paceline.models import registry
+
+        if stored.model in registry.installed():  # any other is checked where its file is, by the driver
+            check_kinds(stored, new, registry.find(stored.model))
     return bool(allowed)
+
+
+def check_kinds(stored: StudySpec, new: StudySpec, model: Model[Any]) -> None:
+    """Optuna cannot hold a parameter that takes whole numbers in some trials and fractions in others."""
+    from paceline.search.spec.space import Space
+
+    for name in _ends_changed(stored, new):
+        if type(Space(new, model).distributions[name]) is not type(Space(stored, model).distributions[name]):
+            raise Conflict(f"params.{name}: these ends would change whether it takes only whole numbers")
+
+
+def _ends_changed(stored: StudySpec, new: StudySpec) -> list[str]:
+    """The ranges whose ends are whole numbers in only one of the two."""
+    return [
+        name
+        for name, domain in new.params.items()
+        if isinstance(domain, Range)
+        and isinstance(before := stored.params.get(name), Range)
+        and domain.has_whole_ends != before.has_whole_ends
+    ]
 
 
 def _differences(old: Any, new: Any, field: str = "") -> Iterator[tuple[str, Any, Any]]:

@@ -122,7 +122,7 @@ def _is_data(path: Path) -> bool:
     if not path.is_file() or path.suffix.lower() in SPEC_SUFFIXES:
         return False
     try:
-        return "data" not in _read(path, path)
+        return not {"data", "train"} & _read(path, path).keys()
     except InputError:
         from paceline.models.data.loading import SUFFIXES
 

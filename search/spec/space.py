@@ -1,12 +1,12 @@
 """A spec's parameters, checked against its model, as Optuna distributions."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, get_args
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
-from optuna.trial import Trial
+from optuna.trial import FrozenTrial, Trial
 from pydantic import ValidationError
 
 from paceline.models.errors import InputError, nearest
@@ -20,34 +20,43 @@ from paceline.search.spec.study_spec import MAX_TRIALS, Choice, Range, SpecError
 class Space:
     """Raises `SpecError` for whatever in the spec does not suit the model."""
 
+    open = False  # whether trials name their own parameters as they run
+
     def __init__(self, spec: StudySpec, model: Model[Any]) -> None:
         self.spec, self.model = spec, model
         fields = model.params.model_fields
         for name in spec.params:
             if name not in fields:
                 raise SpecError((f"params.{name}", f"unknown key; {nearest(name, fields)}"))
-        self._defaults = {name: flat(field.default) for name, field in fields.items()} | spec.values({})
+        self._lay_out({name: flat(field.default) for name, field in fields.items()}, model.params.applies_when)
+        self.corners = list(self._find_corners())
+        self.epochs = max(params.epochs for params in self.corners)
+        self.usual_epochs = (min(params.epochs for params in self.corners) + self.epochs) / 2
+        self._check_objectives({*model.metrics, *BUILT_IN})
+        if spec.grace and spec.grace >= self.epochs:
+            raise SpecError(("grace", f"must be below the {self.epochs} epochs; to prune nothing, use pruner: none"))
+        self._measure()
+
+    def _lay_out(self, defaults: dict[str, Any], applies_when: Mapping[str, dict[str, Any]]) -> None:
+        spec = self.spec
+        self._defaults = defaults | spec.values({})
         searched = {
             name: Choice(choices=domain) if isinstance(domain, list) else domain
             for name, domain in spec.params.items()
             if isinstance(domain, list | Range | Choice)
         }
-        self._when = {
-            name: flattened(domain.when or model.params.applies_when.get(name, {})) for name, domain in searched.items()
-        }
+        self._when = {name: flattened(domain.when or applies_when.get(name, {})) for name, domain in searched.items()}
         try:
             order = [name for name in TopologicalSorter(self._when).static_order() if name in searched]
         except CycleError as error:
             raise SpecError((f"params.{error.args[1][0]}.when", "conditions go round in a circle")) from None
         self.distributions = {name: self._distribution(name, searched[name]) for name in order}
         self._check_conditions()
-        self.corners = list(self._find_corners())
-        self.epochs = max(params.epochs for params in self.corners)
-        self.usual_epochs = (min(params.epochs for params in self.corners) + self.epochs) / 2
-        self._check_metrics()
+
+    def _measure(self) -> None:
         self._check_enqueued()
         self.size = self._count(list(self.distributions), {})  # how many different settings there are
-        self.most_trials = int(min(spec.budget.trials or MAX_TRIALS, self.size))
+        self.most_trials = int(min(self.spec.budget.trials or MAX_TRIALS, self.size))
 
     def params(self, searched: Mapping[str, Any]) -> Params:
         try:
@@ -60,6 +69,12 @@ class Space:
 
     def epochs_of(self, searched: Mapping[str, Any]) -> int:
         return int(searched.get("epochs", self._defaults["epochs"]))
+
+    def heads(self, searched: Mapping[str, Any]) -> tuple[str, ...]:
+        return self.model.heads(self.params(searched))
+
+    def learn(self, trial: FrozenTrial) -> None:
+        """Is shown each trial. A model's space is known beforehand."""
 
     def draw(self, trial: Trial) -> dict[str, Any]:
         """Has the trial's sampler suggest a point."""
@@ -111,18 +126,20 @@ class Space:
     def _applies(self, name: str, drawn: Mapping[str, Any]) -> bool:
         return all(drawn.get(other, self._defaults[other]) == value for other, value in self._when[name].items())
 
+    def _types(self, name: str) -> set[Any]:
+        annotation = self.model.params.model_fields[name].annotation
+        return {annotation, *get_args(annotation)}
+
     def _distribution(self, name: str, domain: Range | Choice) -> BaseDistribution:
         if isinstance(domain, Choice):
             return CategoricalDistribution(list(dict.fromkeys(map(flat, domain.choices))))
-        annotation = self.model.params.model_fields[name].annotation
-        types = {annotation, *get_args(annotation)}
-        numbers = [domain.low, domain.high, domain.step or 1]
-        whole = all(float(number).is_integer() for number in numbers)
-        if float in types or (int not in types and not whole):
+        types, whole = self._types(name), domain.has_whole_ends and domain.whole is not False
+        if not domain.whole and (float in types or (int not in types and not whole)):
             return FloatDistribution(domain.low, domain.high, log=domain.log, step=domain.step)
         if not whole:
-            raise SpecError((f"params.{name}", "takes whole numbers, so low, high and step must be whole"))
-        low, high, step = map(int, numbers)
+            remedy = "give it a range of those" if domain.has_whole_ends else "low, high and step must be whole"
+            raise SpecError((f"params.{name}", f"takes whole numbers, so {remedy}"))
+        low, high, step = int(domain.low), int(domain.high), int(domain.step or 1)
         return IntDistribution(low, high - (high - low) % step, log=domain.log, step=step)
 
     def _check_conditions(self) -> None:
@@ -149,8 +166,8 @@ class Space:
         except InputError:
             return  # each is valid alone; a trial that meets such a combination fails with the cause
 
-    def _check_metrics(self) -> None:
-        spec, metrics = self.spec, {*self.model.metrics, *BUILT_IN}
+    def _check_objectives(self, metrics: Collection[str]) -> None:
+        spec = self.spec
         for field, names, known in (
             ("objective", spec.objective, metrics),
             ("constraints", spec.constraints, metrics),
@@ -161,8 +178,6 @@ class Space:
                     raise SpecError((field, f"unknown metric {name!r}; {nearest(name, known)}"))
         if len(spec.objective) > 1 and spec.sampler == "cmaes":
             raise SpecError(("sampler", "cmaes takes one objective; use tpe, gp or nsga2"))
-        if spec.grace and spec.grace >= self.epochs:
-            raise SpecError(("grace", f"must be below the {self.epochs} epochs; to prune nothing, use pruner: none"))
 
     def _check_enqueued(self) -> None:
         for name in self.spec.baseline:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import operator
 import re
 import reprlib
 from collections.abc import Mapping
@@ -20,12 +21,14 @@ from pydantic import (
     Tag,
     ValidationError,
     ValidationInfo,
+    field_validator,
     model_validator,
 )
 
 from paceline.models.data.source import BuiltIn, Files
 from paceline.models.errors import InputError, nearest
 from paceline.models.metrics import BUILT_IN as BUILT_IN_METRICS
+from paceline.search.spec import foreign
 
 STORED = "stored"  # the context in which a spec from the storage is validated
 AUTO = "auto"  # as a model: the one that suits the data, with its default ranges
@@ -58,6 +61,10 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
+def _unset(value: Any) -> bool:
+    return value is None
+
+
 class Range(Section):
     """Whole numbers if the parameter takes whole numbers. Equal bounds fix the value."""
 
@@ -65,6 +72,7 @@ class Range(Section):
     high: float
     log: bool = False
     step: float | None = Field(None, gt=0)
+    whole: bool | None = Field(None, description="Whether it takes whole numbers only", exclude_if=_unset)
     when: dict[str, Value] = Field({}, description="Searched only while these parameters have these values")
 
     @model_validator(mode="after")
@@ -75,7 +83,13 @@ class Range(Section):
             raise ValueError(f"a log range needs low > 0, got {self.low:g}")
         if self.log and self.step:
             raise ValueError("a range takes log or step, not both")
+        if self.whole and not self.has_whole_ends:
+            raise ValueError("takes whole numbers, so low, high and step must be whole")
         return self
+
+    @property
+    def has_whole_ends(self) -> bool:
+        return all(float(number).is_integer() for number in (self.low, self.high, self.step or 1))
 
     def share(self, value: float) -> float:
         """Where the value lies, from 0 at `low` to 1 at `high`."""
@@ -150,6 +164,18 @@ class Resources(Section):
     workers: int | None = Field(None, ge=1, le=256, description="The most workers to use")
     threads: int | None = Field(None, ge=1, le=256, description="Cores for each worker")
     cohort: int | None = Field(None, ge=1, le=512, description="K, the number of slots on each worker")
+    gpus: float | None = Field(
+        None, ge=0, le=64, description="For each trial of `train`: a whole number, or a fraction", exclude_if=_unset
+    )
+
+    @field_validator("gpus")
+    @classmethod
+    def _shareable(cls, gpus: float | None, info: ValidationInfo) -> float | None:
+        if gpus and not (0.01 <= gpus < 1 or gpus.is_integer()):
+            raise ValueError(f"expected a whole number, or a fraction from 0.01 to 1, got {gpus:g}")
+        if gpus is not None and info.data.get("device") == ("cpu" if gpus else "gpu"):
+            raise ValueError(f"{gpus:g} contradicts `device: {info.data['device']}`")
+        return gpus
 
 
 def _form(value: Any) -> str:
@@ -166,6 +192,7 @@ Parameter = Annotated[
     | Annotated[Range, Tag("<range>")]
     | Annotated[Choice, Tag("<choice>")],
     Discriminator(_form),
+    BeforeValidator(foreign.plain),
 ]
 Data = Annotated[
     Annotated[BuiltIn, Tag("<name>")] | Annotated[Files, Tag("<files>")],
@@ -186,8 +213,13 @@ Confirmation = Annotated[
 
 class StudySpec(Section):
     name: str = Field(pattern=NAME)
-    model: str = Field("sresnet", min_length=1, max_length=1024, description="If not given, mlp for a table")
-    data: Data
+    train: str | None = Field(
+        None, min_length=1, max_length=1024, description="A function, in place of model and data", exclude_if=_unset
+    )
+    model: str = Field(
+        "sresnet", min_length=1, max_length=1024, description="If not given, mlp for a table", exclude_if=operator.not_
+    )
+    data: Data | None = Field(None, validate_default=True, description="Required without `train`", exclude_if=_unset)
     params: dict[str, Parameter] = Field({}, max_length=100, description="A value fixes, a range or a list searches")
     objective: Objectives = ["val_loss"]
     scored_at: Literal["best", "last"] = Field("best", description="The epoch whose metrics are a trial's")
@@ -200,10 +232,46 @@ class StudySpec(Section):
     baseline: dict[str, Value] = Field({}, description="Settings to beat: the first trial, never pruned")
     enqueue: list[dict[str, Value]] = Field([], max_length=1000, description="Trials to run first, never pruned")
     warm_start: str | None = Field(None, pattern=NAME, description="A study whose best settings are tried first")
+    stop: dict[str, float] = Field(
+        {}, max_length=16, description="A Tune trial is complete once it reaches any of these", exclude_if=operator.not_
+    )
     budget: Budget = Budget(trials=64)
     confirm: Confirmation = Confirm()
     resources: Resources = Resources()
     seed: int = Field(0, ge=0, lt=2**31)
+
+    @field_validator("model", "data", "params", "scored_at", "folds", "stop", "resources")
+    @classmethod
+    def _suits_its_kind(cls, value: Any, info: ValidationInfo) -> Any:
+        if "train" not in info.data:  # it has an error of its own
+            return value
+        own, objective = bool(info.data["train"]), info.data.get("params") == {}
+        match info.field_name:
+            case "data" if value is None and not own:
+                raise ValueError("is required")
+            case "model" | "data" | "folds" if own and value not in (None, 1):
+                raise ValueError("has no use beside `train`, whose function has its own")
+            case "scored_at" if own and objective and value == "best":
+                raise ValueError("an Optuna objective is scored by what it returns")
+            case "stop" if value and (objective or not own):
+                raise ValueError("is only for a Tune function: `train` with `params`")
+            case "resources" if own and value.cohort:
+                raise ValueError("cohort has no use beside `train`; to share a GPU, give gpus a fraction")
+            case "resources" if not own and value.gpus is not None:
+                raise ValueError("gpus is only for `train`; a model's trials share each GPU by themselves")
+        return value
+
+    @field_validator("params", mode="before")
+    @classmethod
+    def _as_config(cls, params: Any, info: ValidationInfo) -> Any:
+        return dict(foreign.of_config(params)) if info.data.get("train") and isinstance(params, Mapping) else params
+
+    @model_validator(mode="after")
+    def _defaults_of_a_function(self) -> Self:
+        if self.train:
+            defaults = {"model": "", "scored_at": "last"} | ({} if self.params else {"objective": ["value"]})
+            vars(self).update({name: value for name, value in defaults.items() if name not in self.model_fields_set})
+        return self
 
     @model_validator(mode="after")
     def _built_in_directions(self, info: ValidationInfo) -> Self:
@@ -220,8 +288,15 @@ class StudySpec(Section):
         """Those that it names."""
         return [*dict.fromkeys([*self.objective, *self.constraints])]
 
+    @property
+    def refits(self) -> int:
+        """How many networks make up its model."""
+        return self.confirm.seeds if self.confirm and not self.train else 0
+
     def takes_ranges(self, model: str) -> bool:
         """Whether, if that is its model, default ranges stand in for the parameters that it does not name."""
+        if self.train:
+            return False
         if self.model == AUTO or "model" not in self.model_fields_set:
             return self.model == AUTO or model == "mlp"
         return self.model == model == "mlp" and all(_form(value) == "<value>" for value in self.params.values())

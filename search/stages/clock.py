@@ -46,7 +46,7 @@ class Clock:
             return math.inf
         if not (confirm and self.includes_confirmation):
             return time - self.searched
-        wanted = self.takes(confirm.top * min(FIRST_SEEDS, confirm.seeds)) + self.takes(confirm.seeds)
+        wanted = self.takes(confirm.top * min(FIRST_SEEDS, confirm.seeds)) + self.takes(self._spec.refits)
         return time - self.elapsed - max(min(wanted, MOST_RESERVED * time), 2 * self.takes(1))
 
     def starts_trials(self) -> bool:

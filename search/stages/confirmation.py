@@ -7,6 +7,7 @@ extended study trains it again.
 import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
+from dataclasses import replace
 
 from paceline.models.checksums import intact
 from paceline.search.errors import StudyFailed
@@ -26,6 +27,7 @@ class Members(ABC):
     """A stage that trains networks in rounds. `possible` lists all that it might ask for."""
 
     phase: str
+    _mishap = "see their output in the store"  # why a training function last gave no score
 
     def __init__(self, study: Study, space: Space, clock: Clock, possible: list[Assignment]) -> None:
         self._study, self._space, self._clock = study, space, clock
@@ -63,6 +65,8 @@ class Members(ABC):
         key, curve = report.key, self._curves.setdefault(report.key, [])
         curve[report.start :] = report.curve
         self._progress[key] = len(curve)
+        if self._space.spec.train and report.end not in (None, "complete"):  # as with a network that diverges
+            report, self._mishap = replace(report, end="diverged"), f"{key}: {report.reason or report.end}"
         if report.end == "failed":
             raise StudyFailed(f"{key} failed: {report.reason}")
         if report.end:
@@ -103,6 +107,8 @@ class Race(Members):
 
     def choice(self) -> tuple[Trial, Selection]:
         if not (table := self._standings()):
+            if self._space.spec.train:
+                raise StudyFailed(f"no leading trial gave a score under any fresh seed; {self._mishap}")
             raise StudyFailed("every leading trial diverged under every fresh seed; lower the range of eta")
         return table[0].trial, standings.select(self._space, table)
 
@@ -114,7 +120,7 @@ class Race(Members):
         return standings.rank(self._space.spec, list(zip(self._trials, results, strict=True)))
 
     def _next_round(self) -> list[str]:
-        confirm = self._space.spec.confirm
+        confirm, refits = self._space.spec.confirm, self._space.spec.refits
         assert confirm
 
         def lacking(trials: list[Trial], seeds: int) -> list[str]:
@@ -125,7 +131,9 @@ class Race(Members):
         if not self.results:  # the first round shrinks until it leaves time for over half of the refit
             sizes = [(top, FIRST_SEEDS) for top in range(max(len(self._trials), 2), 1, -1)]
             rounds = (lacking(self._trials[:top], seeds) for top, seeds in [*sizes, (2, 1)])
-            fitting = (keys for keys in rounds if self._clock.affords(self.phase, len(keys), confirm.seeds // 2 + 1))
+            fitting = (
+                keys for keys in rounds if self._clock.affords(self.phase, len(keys), refits and refits // 2 + 1)
+            )
             return next(fitting, lacking(self._trials[: self._clock.width], 1))
         table = self._standings()
         close, seeds = standings.contenders(table), FIRST_SEEDS
@@ -133,7 +141,7 @@ class Race(Members):
         while not keys and len(close) != 1 and seeds < confirm.seeds:
             seeds = 2 * seeds - 1
             keys = lacking(close or self._trials, seeds)
-        if keys and table and not self._clock.affords(self.phase, len(keys), confirm.seeds):
+        if keys and table and not self._clock.affords(self.phase, len(keys), refits):
             self._clock.cut(self.phase)
             return []
         return keys

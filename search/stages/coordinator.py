@@ -12,6 +12,7 @@ from paceline.search.stages import confirmation
 from paceline.search.stages.blame import Blame
 from paceline.search.stages.clock import Clock
 from paceline.search.stages.confirmation import Blend, Members, Race, Refit
+from paceline.search.stages.own_search import OwnSearch
 from paceline.search.stages.searching import Search
 from paceline.search.storage.record import Selection
 from paceline.search.storage.trials import Trial
@@ -25,7 +26,7 @@ class Coordinator:
     ) -> None:
         self._study, self.space = study, space
         self.clock = Clock(study, space.spec)
-        self.search = Search(study, space, self.clock, sampler, pruner)
+        self.search = (OwnSearch if space.spec.train else Search)(study, space, self.clock, sampler, pruner)
         self.stage: Search | Members = self.search
         self.choice: tuple[Trial, Selection] | None = None  # the winner, once confirmed
         self.done = False  # nothing is left to train
@@ -54,6 +55,8 @@ class Coordinator:
         for report in request.reports:
             if report.key in held and self._take(report, held):
                 reply.stop.append(report.key)
+            elif report.key in held and report.deeds and report.deeds.question and isinstance(self.search, OwnSearch):
+                reply.answers[report.key] = self.search.answer(report.key, report.deeds.question)
         for key in sorted(held - set(request.holding)):
             held.remove(key)
             self.stage.release(key)
@@ -99,7 +102,9 @@ class Coordinator:
                     recipe = before.best.model_dump(include={"head", "epoch", "averaged"})
                     selection = selection.model_copy(update=recipe)
                 self.choice = winner, selection
-                self.stage = Blend(study, space, self.clock, self.stage.seeds_of(winner))
+                self.done = not space.spec.refits
+                if not self.done:
+                    self.stage = Blend(study, space, self.clock, self.stage.seeds_of(winner))
             elif isinstance(self.stage, Blend) and self.choice:
                 self.choice = self.choice[0], self.choice[1].model_copy(update={"ensemble": self.stage.ensemble()})
                 self.stage = Refit(study, space, self.clock, *self.choice)
@@ -107,10 +112,9 @@ class Coordinator:
                 self.done = True
 
     def epochs_left(self, rate: float) -> float:
-        confirm = self.space.spec.confirm
-        later = (
-            confirm.seeds * {"search": confirm.top + 1, "confirm": 1, "refit": 0}[self.stage.phase] if confirm else 0
-        )
+        confirm, refits = self.space.spec.confirm, self.space.spec.refits
+        seeds = confirm.seeds * confirm.top if confirm else 0
+        later = {"search": seeds + refits, "confirm": refits, "refit": 0}[self.stage.phase]
         now, time = self.stage.epochs_left(rate), self.space.spec.budget.time
         most = (
             max((time - self.clock.elapsed) * rate, now)

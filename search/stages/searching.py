@@ -7,7 +7,7 @@ from typing import Any
 
 from optuna.pruners import BasePruner
 from optuna.samplers import BaseSampler
-from optuna.trial import TrialState
+from optuna.trial import Trial, TrialState
 
 from paceline.search.errors import StudyFailed, redact
 from paceline.search.sampling import algorithms
@@ -106,6 +106,9 @@ class Search:
             origin, fixed = self._starters.pop(0) if self._starters else ("sampler", None)
             seed = self._spec.seed
             trial = self.ledger.start(fixed, lambda n: {"seed": derive_seed(seed, f"trial/{n}"), "origin": origin})
+        return self._assignment(trial)
+
+    def _assignment(self, trial: Trial) -> Assignment:
         values = self._spec.values(trial.params)
         rungs, seed = self._rungs(self._space.epochs_of(trial.params)), trial.user_attrs["seed"]
         return Assignment(
@@ -114,11 +117,11 @@ class Search:
 
     def release(self, key: str) -> None:
         """The trial lost its worker."""
-        self.ledger.suspend(_number(key))
+        self.ledger.suspend(number_of(key))
 
     def report(self, report: Report) -> bool:
         """Returns whether the trial has ended."""
-        number = _number(report.key)
+        number = number_of(report.key)
         running = self.ledger.running[number]
         curve, running.pace = running.curve, report.pace or running.pace
         curve[report.start :] = report.curve
@@ -179,8 +182,9 @@ class Search:
         if state == "complete" and not all(map(math.isfinite, values)):
             state, reason = "failed", f"the objective is not a finite number: {values}"
         outcome: dict[str, Any] = {"curve": {name: [finite(row.get(name)) for row in curve] for name in last}}
-        if "parameters" in last:
-            outcome["curve"]["parameters"] = [last["parameters"]]
+        for name, column in outcome["curve"].items():  # one value, for a constant or one that came only at the end
+            if name == "parameters" or (name not in self._spec.objective and all(name not in r for r in curve[:-1])):
+                del column[:-1]
         if state in ("diverged", "skipped"):
             outcome[state] = True
         if best and state == "complete":
@@ -191,7 +195,7 @@ class Search:
             outcome["reason"] = redact(reason)[:2000]
         if retry:
             outcome["retry"] = True
-        excess = self._excess(last)
+        excess = self._excess(last) | running.trial.constraints
         self.ledger.finish(number, _STATES[state], values if state == "complete" else None, excess, outcome)
 
         self._counts[state] += 1
@@ -220,5 +224,6 @@ class Search:
         return target is not None and value is not None and sign * value <= sign * target
 
 
-def _number(key: str) -> int:
-    return int(key.removeprefix("trial-"))
+def number_of(key: str) -> int:
+    """Of a trial's key, or that of one of its confirmations."""
+    return int(key.split("-")[1])

@@ -38,7 +38,7 @@ def contenders(table: list[Standing]) -> list[Trial]:
 
 def select(space: Space, table: list[Standing]) -> Selection:
     winner, leaders = table[0], [Leader(number=one.trial.number, **dict(one.spread)) for one in table]
-    names = space.model.heads(space.params(winner.trial.params))
+    names = space.heads(winner.trial.params)
     if space.spec.objective[0] in BUILT_IN:  # heads are compared by their error, which is not what is asked for
         names = names[:1]
     errors = _means([member.heads for member in winner.members])

@@ -119,7 +119,7 @@ class Selection(Value):
     """What the confirmation found, on validation data."""
 
     confirmed: Spread = Field(description="The winner's first objective over fresh seeds")
-    head: str = Field(description="softmax, svm@C or standardised_svm@C")
+    head: str = Field(description="softmax, svm@C or standardised_svm@C. Empty for a training function")
     heads: dict[str, float | None] = Field(description="Validation error by head, where there was a choice")
     leaders: list[Leader] = Field(description="Every trial that was confirmed, best first")
     runner_up: RunnerUp | None
@@ -129,13 +129,13 @@ class Selection(Value):
 
 
 class Verdict(Selection):
-    test_error: TestError
+    test_error: TestError | None = Field(description="Null for a training function")
 
 
 class Conclusion(Value):
     winner: int = Field(description="Its trial's number")
     trials: int = Field(description="How many trials the study had then")
-    model: str = Field(description="The winner's folder, within the study's")
+    model: str = Field(description="The winner's folder, within the study's. Empty for a training function")
     best: Verdict
 
 

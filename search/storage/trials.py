@@ -1,7 +1,7 @@
 """A stored trial as users see it, and how trials rank."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from optuna.trial import FrozenTrial, TrialState
@@ -18,6 +18,8 @@ _NAMES: dict[TrialState, TrialStateName] = {
     TrialState.PRUNED: "pruned",
     TrialState.FAIL: "failed",
 }
+OUR_ATTRS = ("seed", "origin", "retry_of", "outcome")  # a function's own of such a name is stored after THEIRS
+THEIRS = "user/"
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Trial:
     retry_of: int | None  # the failed trial whose place it takes
     started: float | None  # Unix time
     ended: float | None
+    attrs: dict[str, Any] = field(default_factory=dict)  # that its Optuna objective set
 
     @classmethod
     def of(cls, trial: FrozenTrial, spec: StudySpec) -> Trial:
@@ -74,11 +77,16 @@ class Trial:
             retry_of=trial.user_attrs.get("retry_of"),
             started=trial.datetime_start.timestamp() if trial.datetime_start else None,
             ended=trial.datetime_complete.timestamp() if trial.datetime_complete else None,
+            attrs=their_attrs(trial),
         )
 
     @property
     def finished(self) -> bool:
         return self.state not in ("waiting", "running")
+
+
+def their_attrs(trial: FrozenTrial) -> dict[str, Any]:
+    return {name.removeprefix(THEIRS): value for name, value in trial.user_attrs.items() if name not in OUR_ATTRS}
 
 
 def ranked(trials: Iterable[Trial], spec: StudySpec) -> list[Trial]:

@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -17,6 +17,7 @@ from paceline.models.data.dataset import Dataset
 from paceline.models.errors import InputError
 from paceline.models.home import restore_home
 from paceline.models.model import Model
+from paceline.search.checks.own_problem import OwnProblem
 from paceline.search.checks.user_process import UserProcess
 from paceline.search.cluster import connection
 from paceline.search.cluster.nodes import await_node
@@ -38,16 +39,16 @@ ENDING_SECONDS = 4.0  # for the test, the export and MLflow
 @dataclass(frozen=True)
 class Forecast:
     name: str
-    task: str
-    data: DataReading | None
-    device: str
-    workers: int
-    engine: str
-    notes: list[str]
-    seconds: float  # from the command to the registered model
-    search_seconds: float
-    confirmation_seconds: float
-    bounded: bool  # false if only a target ends the search, which then takes that long at most
+    task: str | None = None
+    data: DataReading | None = None
+    device: str = ""
+    workers: int = 0
+    engine: str = ""
+    notes: list[str] = field(default_factory=list)
+    seconds: float | None = None  # from the command to the registered model. A training function is not timed
+    search_seconds: float = 0.0
+    confirmation_seconds: float = 0.0
+    bounded: bool = True  # false if only a target ends the search, which then takes that long at most
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ class _Timing:
 def dry_run(spec: StudySpec, folder: Path) -> Forecast:
     with closing(UserProcess()) as process:
         problem, done, searched = check(spec, folder, process), 0, 0.0
+    if isinstance(problem, OwnProblem):
+        return Forecast(spec.name, notes=problem.notes)
     with suppress(UnknownStudy):
         study = Studies().get(spec.name)
         done, searched = sum(trial.finished for trial in study.trials()), study.status().searched

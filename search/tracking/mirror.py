@@ -115,7 +115,7 @@ class Mirror:
         if run.files != parent.stamp:
             runs.write_files(parent)
             yield
-        if result := study.record().result:
+        if (result := study.record().result) and result.model:
             key = records.digest([self._identity, study.attrs()["result"]])
             if (key, run.id) not in self._registered:
                 note(study, model=winner.register(self._client, study, result, key, run.id))

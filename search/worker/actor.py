@@ -22,6 +22,8 @@ from paceline.search.imports import uncollected
 from paceline.search.spec.study_spec import StudySpec
 from paceline.search.storage.file_store import Store
 from paceline.search.worker.messages import Pulse, Request, Unusable
+from paceline.search.worker.own.function import Function
+from paceline.search.worker.own.training import OwnTraining
 from paceline.search.worker.watchdog import Watchdog
 
 if TYPE_CHECKING:  # the driver imports this module, and needs no torch for it
@@ -38,7 +40,7 @@ class Setup:
     """All that a worker is told. The test split is not part of it."""
 
     spec: StudySpec
-    model: Model[Any]
+    model: Model[Any] | Function
     store: Store
     token: str  # what the driver wrote to the store, to prove that this node shares it
     gpu: bool
@@ -60,7 +62,8 @@ def check_store(store: Store, token: str) -> str | None:
 
 
 class Worker(tune.Trainable):
-    _training: Training
+    _training: Training | OwnTraining
+    _unfit: tuple[type[Exception], ...] = ()  # what says that its GPU cannot be used
     _pending: Any = None  # the request in flight
     _asked = _epoch_seconds = 0.0
 
@@ -82,13 +85,17 @@ class Worker(tune.Trainable):
         if problem := check_store(setup.store, setup.token):
             self._give_up(problem)
         try:
+            if isinstance(setup.model, Function):
+                self._training = OwnTraining(setup.spec, setup.model, setup.store, setup.gpu, setup.threads)
+                return
             with uncollected():
                 from paceline.models.device import gpu_obstacle, prepare
+                from paceline.models.training.selection import GpuUnfit
                 from paceline.search.worker.training import Training
 
             if setup.gpu and (obstacle := gpu_obstacle()):
                 self._retire(obstacle)
-            device, dataset = prepare(setup.gpu, setup.threads), ray.get(references[1])
+            device, dataset, self._unfit = prepare(setup.gpu, setup.threads), ray.get(references[1]), (GpuUnfit,)
             self._training = Training(setup.spec, setup.model, dataset, device, setup.store, self.trial_id)
         except Exception as error:
             traceback.print_exc()
@@ -107,8 +114,6 @@ class Worker(tune.Trainable):
         ray.kill(actor)
 
     def step(self) -> dict[str, Any]:
-        from paceline.models.training.selection import GpuUnfit
-
         end = time.monotonic() + STEP_SECONDS
         try:
             while time.monotonic() < end:
@@ -119,7 +124,7 @@ class Worker(tune.Trainable):
                 start = time.monotonic()
                 self._training.train_epoch()
                 self._epoch_seconds = time.monotonic() - start
-        except GpuUnfit as error:
+        except self._unfit as error:
             self._retire(str(error))
         except OSError as error:
             self._give_up(f"{error}. Once that is mended, run the study again to go on")

@@ -23,6 +23,22 @@ class Assignment:
     until: int | None = None  # the epoch after which it ends, if not the last of its schedule
     exports: dict[str, str] = field(default_factory=dict)  # files in the store to save it as, each with its head
     apart: bool = False  # it was training as its worker died, and gets a cohort of its own
+    # For a training function:
+    eager: bool = False  # it may be pruned after any epoch
+    offer: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # distributions, each with the value drawn for it
+
+
+@dataclass
+class Deeds:
+    """What a training function has done since its last report, besides scoring."""
+
+    steps: list[int | None] = field(default_factory=list)  # of the report's rows. None for a value that it returned
+    suggested: dict[str, Any] = field(default_factory=dict)  # distributions
+    question: tuple[Any, ...] | None = None  # that it waits on: a case of `OwnSearch.answer`
+    # With its end:
+    attrs: dict[str, Any] = field(default_factory=dict)
+    constraints: dict[str, float] = field(default_factory=dict)
+    stops_study: bool = False
 
 
 @dataclass
@@ -36,12 +52,13 @@ class Report:
     pace: float | None = field(default=None, compare=False)  # mean seconds an epoch, beside the worker's other networks
     heads: dict[str, float] = field(default_factory=dict)  # validation error by head, of a confirmation
     picks: list[str] = field(default_factory=list)  # the keys of an ensemble's trials
+    deeds: Deeds | None = None
 
     def result(self) -> MemberResult:
         """For the last report of a network that did not fail."""
         return MemberResult(
             diverged=self.end == "diverged",
-            metrics={name: finite(value) for name, value in plain(self.curve[-1]).items()},
+            metrics={name: finite(value) for name, value in plain(self.curve[-1] if self.curve else {}).items()},
             heads={name: finite(error) for name, error in self.heads.items()},
             picks=self.picks,
         )
@@ -66,6 +83,7 @@ class Reply:
     stop: list[str] = field(default_factory=list)  # ended for good
     forget: list[str] = field(default_factory=list)  # now another worker's
     assignments: list[Assignment] = field(default_factory=list)
+    answers: dict[str, Any] = field(default_factory=dict)  # to questions, by key
 
 
 @dataclass(frozen=True)

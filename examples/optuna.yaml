@@ -1,0 +1,4 @@
+train: optuna_script.py:objective
+objective: accuracy
+maximize: [accuracy]
+budget: {trials: 40}
