@@ -9,8 +9,6 @@ import heapq
 
 import numpy as np
 
-from paceline.models.errors import InputError
-
 
 def hold_out(strata: np.ndarray, share: float, leave: int = 1, groups: np.ndarray | None = None) -> np.ndarray:
     """A mask of that share of the rows, which takes at least one row of each stratum and leaves `leave`.
@@ -83,14 +81,17 @@ def latest(times: np.ndarray, share: float) -> np.ndarray:
 
 
 def fold_in_time(times: np.ndarray, folds: int, number: int) -> tuple[np.ndarray, np.ndarray]:
-    """As `fold`. The folds share out the latest third of the rows, and each trains on the rows just before its own."""
+    """As `fold`. The folds share out the latest third of the rows, and each trains on the rows just before its own.
+
+    If the rows have too few different times for that, the folds are empty.
+    """
     from sklearn.model_selection import TimeSeriesSplit
 
     order, size = np.argsort(times, kind="stable"), len(times) // 3 // folds
     scored = [rows for _, rows in TimeSeriesSplit(folds, test_size=size).split(order)] if size > 1 else []
     ends = np.searchsorted(times[order], [times[order[rows[0]]] for rows in scored])  # equal times are not earlier
     if not scored or ends[0] < 2:
-        raise InputError(f"folds: the rows have too few different times for {folds} folds; use fewer")
+        return order[:0], order[:0]
     return order[ends[number] - ends[0] : ends[number]], order[scored[number]]
 
 

@@ -1,5 +1,7 @@
 """Nothing in a file may make a score better than the model is, or a label something other than it was meant."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -214,6 +216,7 @@ def test_no_split_or_fold_trains_on_rows_as_late_as_those_it_is_scored_on(loaded
     folds = [dataset.fold(4, number) for number in range(4)]
     assert len({(len(train), len(validation)) for train, validation in folds}) == 1 and len(folds[0][0]) > 200
     assert all(days[train].max() < days[validation].min() for train, validation in folds)
+    assert not len(replace(dataset, times=days > 80).fold(4, 0)[1])
     seconds = daily(seed).assign(when=lambda table: 1_700_000_000 + table.a)[::-1]  # too close for float32
     assert loaded(seconds, time="when")[0].fingerprint == dataset.fingerprint
     assert loaded(daily(seed), time="when", keep=["when"])[0].schema.columns == ("a", "b", "when")

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from paceline.models import registry
 from paceline.models.data.dataset import Dataset, Schema
 from paceline.models.errors import InputError
 from paceline.models.sresnet import SResNetModel, SResNetParams
@@ -148,3 +149,20 @@ def test_balanced_member_meets_each_class_equally_often_and_is_scored_as_the_oth
     assert metrics[1]["val_loss"] == pytest.approx(torch.nn.functional.cross_entropy(outputs, data.y[48:]).item())
     with pytest.raises(InputError, match="class_weight: it needs one class a row"):
         MODEL.check_meaning(member(class_weight="balanced").params, make_data(regression=True).schema)
+
+
+@pytest.mark.gpu
+def test_graph_serves_a_member_that_joins_with_another_augmentation():
+    model = registry.find("dbn")
+    members = [
+        Member(model.params(hidden1=8, hidden2=8, pretrain_epochs=0, batch_size=8, **own), 0)
+        for own in ({}, {"augment": "photo", "class_weight": "balanced"})
+    ]
+    losses = []
+    for data in make_data(), make_data().on(torch.device("cuda")):
+        cohort = Cohort(model, members[0], data, 2)
+        for joining in members:
+            cohort.add(joining)
+            metrics = cohort.train_epoch()
+        losses.append([own["train_loss"] for own in metrics.values()])
+    assert cohort.graphed and losses[1] == pytest.approx(losses[0], rel=1e-3)
