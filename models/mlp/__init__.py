@@ -29,15 +29,18 @@ WIDTH_STEP = 64  # a cohort's width is a multiple of this, or of a quarter of th
 
 
 class MLPParams(Params):
-    per_member: ClassVar[frozenset[str]] = Params.per_member | {"width", "p_h", "frequency"}
+    per_member: ClassVar[frozenset[str]] = Params.per_member | {"width", "p_h", "sharpness", "frequency"}
 
-    eta: float = Field(0.02, gt=0, description="Peak learning rate")
+    eta: float = Field(0.01, gt=0, description="Peak learning rate")
     lambda2: float = Field(0.3, ge=0, description="Weight decay; with sgd, the weight of the L2 penalty")
     optimizer: Literal["sgd", "adamw"] = "adamw"
     epochs: int = Field(32, ge=1, le=MAX_EPOCHS)
     width: int = Field(128, ge=1, le=16_384, description="Units of each hidden layer")
     depth: int = Field(2, ge=1, le=32, description="Hidden layers")
     p_h: float = Field(0.85, gt=0, le=1, description="Probability of keeping a hidden unit")
+    sharpness: float = Field(
+        3.0, gt=0, description="β of the activation x·sigmoid(βx): SiLU at 1, and ever more like ReLU"
+    )
     waves: int = Field(16, ge=0, le=256, description="Cosines of each number that the first layer sees beside it")
     frequency: float = Field(5.0, gt=0, description="The fastest wave's first frequency, per interquartile range")
 

@@ -7,7 +7,6 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from paceline.models.data.dataset import Schema
 from paceline.models.engine import Batch, Engine, Memory, State
@@ -34,6 +33,7 @@ class BatchedEngine(Engine):
             name: torch.ones(slots, len(template.centre), 1, device=device) for name in ("centre", "spread")
         }
         self._keep = torch.ones(slots, device=device)
+        self._sharpness = torch.ones(slots, 1, 1, device=device)
         self._params: dict[int, MLPParams] = {}
 
     @property
@@ -44,7 +44,7 @@ class BatchedEngine(Engine):
         self._stack.load(slot, params, resized(state, self._padded))
         for name, values in self._scaling.items():
             values[slot, :, 0] = state[name]
-        self._keep[slot], self._params[slot] = params.p_h, params
+        self._keep[slot], self._sharpness[slot], self._params[slot] = params.p_h, params.sharpness, params
 
     def clear(self, slot: int) -> None:
         """Nothing to do: an empty slot goes on computing, and nobody reads it."""
@@ -56,14 +56,20 @@ class BatchedEngine(Engine):
     def memory(self) -> Memory:
         return self._stack.memory()
 
+    @torch.inference_mode()
     def step(self, batch: Batch) -> Tensor:
         depth, grads = self._padded.depth, self._grads
         x, numbers, angles, cosines, h = self._embed(batch.x)
         kept = dropout_masks(batch.key, self._padded.width, depth, h.shape[2], self._keep)
-        inputs, sums = [h], []
+        inputs, slopes = [h], []
         for layer in range(depth):
-            sums.append(self._linear(layer, inputs[-1]))
-            inputs.append(functional.silu(sums[-1]).mul_(kept[:, :, layer]))
+            sums = self._linear(layer, inputs[-1])
+            squashed = (sums * self._sharpness).sigmoid_()
+            factor = squashed * kept[:, :, layer]
+            inputs.append(sums.mul_(factor))
+            slopes.append(
+                factor.addcmul_(inputs[-1], torch.addcmul(self._sharpness, squashed, self._sharpness, value=-1))
+            )
         losses, grad = loss_and_gradient(self._linear(depth, inputs[-1]).mT, batch.y)
         grad = grad.mT
         for layer in reversed(range(depth + 1)):
@@ -71,7 +77,7 @@ class BatchedEngine(Engine):
             grads[f"layers.{layer}.bias"].copy_(grad.sum(2))
             grad = torch.bmm(self._values[f"layers.{layer}.weight"].mT, grad)
             if layer:
-                grad = torch.ops.aten.silu_backward(grad.mul_(kept[:, :, layer - 1]), sums[layer - 1])
+                grad *= slopes[layer - 1]
         by_inputs, by_waves = grad[:, : x.shape[1]], grad[:, x.shape[1] :].unflatten(1, self._embedding)
         torch.mul(cosines.mul_(by_waves).sum(3), GAIN, out=grads["amplitude"])
         # The gradient by the angles, but for this factor on each wave.
@@ -88,7 +94,8 @@ class BatchedEngine(Engine):
     def predict(self, x: Tensor) -> Tensor:
         h = self._embed(x)[-1]
         for layer in range(self._padded.depth):
-            h = functional.silu(self._linear(layer, h), inplace=True)
+            h = self._linear(layer, h)
+            h *= (h * self._sharpness).sigmoid_()
         return self._linear(self._padded.depth, h).mT
 
     def _embed(self, x: Tensor) -> tuple[Tensor, ...]:

@@ -5,7 +5,6 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from paceline.models import masks
 from paceline.models.data.dataset import Schema
@@ -35,7 +34,7 @@ def clipped(x: Tensor, centre: Tensor, spread: Tensor) -> Tensor:
 
 def dropout_masks(key: Tensor, width: int, depth: int, rows: int, keep: Tensor) -> Tensor:
     """[..., width, depth, rows]. Units come first, so that a unit's mask does not depend on how many there are."""
-    return masks.keep_mask(masks.derive(key, 0), (width, depth, rows), keep).div_(keep[..., None, None, None])
+    return masks.keep_mask(key, (width, depth, rows), keep).div_(keep[..., None, None, None])
 
 
 class MLP(nn.Module):
@@ -48,7 +47,7 @@ class MLP(nn.Module):
     def __init__(self, params: MLPParams, schema: Schema) -> None:
         super().__init__()
         inputs, (count, waves) = math.prod(schema.input_shape), params.embedding(schema)
-        self.keep = params.p_h
+        self.keep, self.sharpness = params.p_h, params.sharpness
         self.register_buffer("centre", torch.zeros(inputs))
         self.register_buffer("spread", torch.ones(inputs))
         self.register_buffer("numbers", torch.tensor(numbers(schema), dtype=torch.int64), persistent=False)
@@ -71,6 +70,7 @@ class MLP(nn.Module):
                 key, hidden[0].get_parameter("bias").numel(), len(hidden), len(x), x.new_tensor(self.keep)
             )
         for number, layer in enumerate(hidden):
-            h = functional.silu(layer(h))
+            h = layer(h)
+            h = h * torch.sigmoid(self.sharpness * h)
             h = h * kept[:, number].T if self.training else h
         return last(h)

@@ -71,14 +71,17 @@ def _pacing(dataset: Dataset, batches: tuple[int, int], steps: int, epochs: tupl
 
 
 def _table_ranges(dataset: Dataset) -> dict[str, Any]:
+    pacing = _pacing(dataset, (32, 1024), 2200, (8, 48))
     return {
-        "eta": _log(0.004, 0.06),
-        "lambda2": _log(0.02, 2),
-        "p_h": {"low": 0.6, "high": 1},
-        "frequency": _log(0.1, 20),
-        "width": {"low": 64, "high": 192, "step": 64},
-        "depth": {"low": 1, "high": 3},
-    } | _pacing(dataset, (32, 1024), 1800, (8, 32))
+        "eta": _log(0.003, 0.03),
+        "lambda2": _log(0.03, 1),
+        "p_h": {"low": 0.7, "high": 1},
+        "sharpness": _log(1, 8),
+        "frequency": _log(0.2, 20),
+        "depth": [2, 3],  # few shapes, so that many trials share a cohort
+        "batch_size": pacing["batch_size"],
+        "epochs": _log(max(pacing["epochs"] // 4, 3), pacing["epochs"]),
+    }
 
 
 def _image_ranges(dataset: Dataset) -> dict[str, Any]:
@@ -87,6 +90,7 @@ def _image_ranges(dataset: Dataset) -> dict[str, Any]:
         "lambda2": _log(1e-5, 1e-2),
         "p_s": {"low": 0, "high": 1},
         "p_h": {"low": 0.6, "high": 1},
+        "augment": [False, "photo"],
         "depth": 8,
         "width": 16,
         "dense": 64,

@@ -39,7 +39,10 @@ def batch_of(schema, seed, step):
 @pytest.mark.parametrize("schema", SCHEMAS.values(), ids=SCHEMAS)
 def test_members_of_different_widths_train_together_as_each_does_alone(schema, plain):
     shared = {"optimizer": "sgd", "momentum": 0, "lambda2": 0, "eta": 0.05, "frequency": 0.3, "waves": 3}
-    members = [MLPParams(width=width, p_h=p_h, **shared) for width, p_h in ((7, 0.6), (64, 1), (33, 0.9))]
+    members = [
+        MLPParams(width=width, p_h=p_h, sharpness=1 + width / 20, **shared)
+        for width, p_h in ((7, 0.6), (64, 1), (33, 0.9))
+    ]
     assert len({MODEL.shape(params, schema) for params in members}) == 1
     engine = (
         MODEL.plain_engine()(MODEL, members[0], schema, 3, CPU) if plain else MODEL.engine(members[0], schema, 3, CPU)
