@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from paceline.models.data.dataset import Schema
-from paceline.models.errors import InputError
+from paceline.models.errors import InputError, nearest
 from paceline.models.metrics import BUILT_IN
 from paceline.models.params import Params, balances
 
@@ -42,6 +42,15 @@ class Model[P: Params](ABC):
         """Raises `InputError` if these settings cannot be trained on such data."""
         if params.augment and len(schema.input_shape) != 3:
             raise InputError("params.augment: only images can be augmented; give flat rows of pixels a data.shape")
+        if params.eta_factor != 1 and not params.eta_prefix:
+            raise InputError("params.eta_factor: name the part of the network that it applies to, in params.eta_prefix")
+        if params.eta_prefix:
+            from paceline.models.engines.reference import trainable
+            from paceline.models.engines.stack import with_prefix
+
+            if not with_prefix(names := trainable(self.build(params, schema)), params.eta_prefix):
+                advice = nearest(params.eta_prefix, dict.fromkeys(name.partition(".")[0] for name in names))
+                raise InputError(f"params.eta_prefix: no trainable weight begins with {params.eta_prefix!r}; {advice}")
 
     def takes_integers(self, params: P, schema: Schema) -> bool:
         """Whether the module takes its inputs for indices. They then reach it as they are, in float32."""

@@ -7,6 +7,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 MAX_EPOCHS = 10_000
 
+Optimizer = Literal["sgd", "adam", "adamw"]
+
 
 class Params(BaseModel):
     """One trial's settings. A model adds its own in a subclass."""
@@ -16,7 +18,7 @@ class Params(BaseModel):
     # These may differ between the members of a cohort. Every other field selects a cohort.
     per_member: ClassVar[frozenset[str]] = frozenset(
         {"eta", "lambda1", "lambda2", "momentum", "epochs", "schedule", "annealed", "augment", "augment_strength"}
-        | {"class_weight"}
+        | {"class_weight", "eta_factor"}
     )
     # A field named here is searched only while the other fields have these values.
     applies_when: ClassVar[dict[str, dict[str, Any]]] = {
@@ -25,10 +27,12 @@ class Params(BaseModel):
     }
 
     eta: float = Field(0.1, gt=0, description="Peak learning rate")
+    eta_prefix: str = Field("", description="Names the part of the network whose learning rate `eta_factor` scales")
+    eta_factor: float = Field(1.0, ge=0)
     lambda1: float = Field(0.0, ge=0, description="Weight of the L1 penalty")
     lambda2: float = Field(0.0, ge=0, description="Weight of the L2 penalty; with adamw, its weight decay")
-    momentum: float = Field(0.9, ge=0, lt=1, description="SGD's momentum; with adamw, its first beta")
-    optimizer: Literal["sgd", "adamw"] = "sgd"
+    momentum: float = Field(0.9, ge=0, lt=1, description="SGD's momentum; with adam or adamw, the first beta")
+    optimizer: Optimizer = "sgd"
     epochs: int = Field(20, ge=1, le=MAX_EPOCHS)
     batch_size: int = Field(128, ge=2, le=65_536)
     schedule: Literal["cosine", "paper", "constant"] = "cosine"

@@ -16,14 +16,14 @@ from paceline.models.data.dataset import Schema, Split
 from paceline.models.data.loading import conform, read_inputs
 from paceline.models.engine import State
 from paceline.models.errors import InputError
+from paceline.models.export import pretrained, requirements
+from paceline.models.export.folders import DESCRIPTION, WEIGHTS
+from paceline.models.export.module import Ensemble, Member
 from paceline.models.model import METRICS, Model
 from paceline.models.params import Params
-from paceline.models.training import heads, svm
-from paceline.models.training.ensembles import mean_outputs
-from paceline.models.training.subsets import Scaling
+from paceline.models.training import heads
 
 FORMAT = 2  # adds `members`, the settings of each
-DESCRIPTION, WEIGHTS = "model.json", "weights.safetensors"
 CHUNK_ROWS = 256
 
 _SCHEMA, _JSON = TypeAdapter(Schema), TypeAdapter(dict[str, Any])
@@ -40,27 +40,6 @@ def separate(joined: State) -> list[State]:
         number, name = key.split("/", 1)
         states.setdefault(int(number), {})[name] = tensor
     return [states[number] for number in sorted(states)]
-
-
-class _Network:
-    """One exported member: from inputs in the file's units to class scores, or to values in the user's units."""
-
-    def __init__(self, module: Any, state: State) -> None:
-        state = dict(state)
-
-        def scaling(prefix: str) -> Scaling:
-            return Scaling(state.pop(f"{prefix}shift"), state.pop(f"{prefix}scale"))
-
-        self._inputs, self._svm = scaling(heads.INPUTS), state.pop(heads.SVM, None)
-        self._targets = scaling(heads.TARGETS) if f"{heads.TARGETS}shift" in state else None
-        module.load_state_dict(state)
-        self._module = module.eval()
-
-    def __call__(self, x: Tensor, with_head: bool) -> Tensor:
-        x = self._inputs.apply(x)
-        if with_head and self._svm is not None:
-            return svm.decide(self._module.features(x), self._svm)
-        return self._targets.invert(self._module(x)) if self._targets else self._module(x)
 
 
 class Predictor:
@@ -80,21 +59,22 @@ class Predictor:
     ) -> None:
         self.model, self.params, self.schema, self.head, self.members = model, params, schema, head, members
         self.settings = [*settings] or [params] * len(members)
-        self._networks = [
-            _Network(model.build(own, schema), state)
+        sound = [
+            Member(model.build(own, schema), state)
             for own, state in zip(self.settings, members, strict=True)
             if not any(tensor.isnan().any() for tensor in state.values())
         ]
-        if not self._networks:
+        if not sound:
             raise InputError(f"params.eta: all {len(members)} seeds diverged; lower it from {params.eta:g}")
+        self.module = Ensemble(sound, schema.task)
 
     def predict(self, x: Any) -> np.ndarray:
         """The user's labels [N], 0 or 1 for each of `schema.classes` [N, classes], or values [N, targets].
 
         `x` holds rows in the training file's units: an array, a data frame whose columns are matched by name, or a
-        file's `Path`.
+        file's path.
         """
-        outputs = self._ensemble(self._outputs(self._rows(x))).numpy()
+        outputs = self.module.mean(self._outputs(self.inputs(x))).numpy()
         if self.schema.multilabel:
             return (outputs > 0).astype(np.int64)
         return outputs if self.schema.regression else np.array(self.schema.classes)[outputs.argmax(1)]
@@ -103,7 +83,7 @@ class Predictor:
         """The probability of each of `schema.classes` [N, classes]. An SVM has none, so they are the softmax's."""
         if self.schema.regression:
             raise InputError("a regression has no probabilities")
-        logits = self._ensemble(self._outputs(self._rows(x), with_head=False), with_head=False).double()
+        logits = self.module.mean(self._outputs(self.inputs(x), with_head=False), with_head=False).double()
         return (logits.sigmoid() if self.schema.multilabel else logits.softmax(1)).numpy()
 
     def evaluate(self, split: Split, objective: str = "val_error", known: np.ndarray | None = None) -> dict[str, Any]:
@@ -112,7 +92,7 @@ class Predictor:
         Given the `known` targets, each figure has a trivial one beside it: that of always predicting their mean.
         """
         outputs, targets = self._outputs(split.x), torch.tensor(split.y)
-        ensemble, constant = self._ensemble(outputs), None if known is None else figures.constant(known, self.schema)
+        ensemble, constant = self.module.mean(outputs), None if known is None else figures.constant(known, self.schema)
         error, predicted = partial(heads.error, self.model), ensemble.argmax(1)
         report: dict[str, Any] = figures.describe(error, outputs, ensemble, targets, constant, split.groups) | {
             "diverged": len(self.members) - len(outputs),
@@ -124,7 +104,7 @@ class Predictor:
         if measure := self._measure(objective):
             if self.head != heads.SOFTMAX and objective == "val_loss":
                 outputs = self._outputs(split.x, with_head=False)
-                ensemble = self._ensemble(outputs, with_head=False)
+                ensemble = self.module.mean(outputs, with_head=False)
             described = figures.describe(measure, outputs, ensemble, targets, constant, split.groups)
             report["objective"] = {"name": objective.removeprefix("val_")} | described
         if self.schema.task == "classification":
@@ -134,8 +114,9 @@ class Predictor:
             report |= {"confusion": confusion.tolist(), "classes": list(self.schema.classes)}
         return report
 
-    def _rows(self, x: Any) -> np.ndarray:
-        return read_inputs(x, self.schema) if isinstance(x, Path) else conform(x, self.schema)
+    def inputs(self, x: Any) -> np.ndarray:
+        """What `module` takes for these rows: [N, *input_shape], with a table's columns in order and encoded."""
+        return read_inputs(Path(x), self.schema) if isinstance(x, str | Path) else conform(x, self.schema)
 
     def _measure(self, objective: str) -> figures.Measure | None:
         """None where the error already tells it: a regression's loss is in standardised units."""
@@ -148,9 +129,11 @@ class Predictor:
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / WEIGHTS).write_bytes(checksums.dumps(join(self.members)))
+        requirements.write(folder, name := self.model.export(folder))
+        pretrained.copy(self.model.fingerprint, folder)
         description = {
             "format": FORMAT,
-            "model": self.model.export(folder),
+            "model": name,
             "params": self.params.model_dump(mode="json"),
             "schema": self.schema,
             "head": self.head,
@@ -160,6 +143,11 @@ class Predictor:
 
     @classmethod
     def load(cls, folder: Path) -> Predictor:
+        with pretrained.served_from(folder):
+            return cls._read(folder)
+
+    @classmethod
+    def _read(cls, folder: Path) -> Predictor:
         try:
             description = _JSON.validate_json((folder / DESCRIPTION).read_bytes())
             if (found := description["format"]) not in range(1, FORMAT + 1):
@@ -176,18 +164,14 @@ class Predictor:
     @torch.no_grad()
     def _outputs(self, x: np.ndarray, with_head: bool = True) -> Tensor:
         """[members, N, outputs]"""
-        outputs = torch.empty(len(self._networks), len(x), self.schema.outputs)
+        outputs = torch.empty(len(self.module.members), len(x), self.schema.outputs)
         for first in range(0, len(x), CHUNK_ROWS):
             beat()
             chunk = torch.from_numpy(np.array(x[first : first + CHUNK_ROWS], np.float32))
-            part = torch.stack([network(chunk, with_head) for network in self._networks]).float()
+            part = self.module.each(chunk, with_head)
             sound = ~chunk.isinf().flatten(1).any(1) & part.isfinite().all(2).all(0)
             if not sound.all():
                 row = first + int(sound.int().argmin()) + 1
                 raise InputError(f"row {row}: no finite prediction; look for an infinite or huge value in it")
             outputs[:, first : first + CHUNK_ROWS] = part
         return outputs
-
-    def _ensemble(self, outputs: Tensor, with_head: bool = True) -> Tensor:
-        """An SVM's scores are no logits, and are averaged as they are."""
-        return outputs.mean(0) if with_head and self.head != heads.SOFTMAX else mean_outputs(outputs, self.schema.task)

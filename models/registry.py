@@ -1,12 +1,14 @@
 """Finds a model by the name that a spec gives it."""
 
 import inspect
+import sys
 from importlib.metadata import entry_points
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from paceline.models.custom import CustomModel
+from paceline.models import objects
+from paceline.models.custom import CustomModel, signature
 from paceline.models.custom.blame import blame
 from paceline.models.custom.code import Code
 from paceline.models.errors import InputError, nearest
@@ -18,6 +20,7 @@ BUILT_IN = {
     "mlp": "paceline.models.mlp:MLPModel",
 }
 GROUP = "paceline.models"
+DEFINED = "defined_in_python"  # the module that a class or function from memory is written to
 
 
 def installed() -> list[str]:
@@ -44,6 +47,33 @@ def find(name: str, folder: Path | None = None) -> Model[Any]:
         return model
 
 
+def of_object(build: Any) -> CustomModel:
+    """A user's class or function. One from a cell or a running script travels as the source of what it refers to."""
+    if not callable(build) or hasattr(type(build), "state_dict"):
+        raise InputError(f"model: expected a class or a function that builds the network, got a {type(build).__name__}")
+    own = getattr(build, "__name__", "")
+    attribute, home = own if own.isidentifier() else "build", sys.modules.get(getattr(build, "__module__", ""))
+    if objects.is_importable(build) and home and "site-packages" in Path(getattr(home, "__file__", "") or "").parts:
+        return CustomModel(f"{home.__name__}:{own}", Code.of_module(home.__name__, None), own)
+    if objects.is_importable(build) and home and (file := Path(getattr(home, "__file__", None) or "")).suffix == ".py":
+        root = file.parents[home.__name__.count(".") + (file.stem == "__init__")]
+        return CustomModel(f"{home.__name__}:{own}", Code.of_module(home.__name__, root), own)
+    name, values = f"{DEFINED}.py:{attribute}", {attribute: build}
+    if home:
+        beside = {"loss": signature.read_loss(home), "metrics": signature.read_metrics(name, home)}
+        values |= {key: value for key, value in beside.items() if value}
+
+    def model(pickled: bool) -> CustomModel:
+        with blame(f"cannot save {attribute} with all that it refers to"):
+            source = objects.as_source(values, pickled).encode()
+        return CustomModel(name, Code.of_source(DEFINED, source, Path.cwd()), attribute)
+
+    try:
+        return model(pickled=False)
+    except InputError:  # such as where two definitions need each other
+        return model(pickled=True)
+
+
 def _source(name: str, folder: Path) -> tuple[Code, str]:
     where, _, attribute = name.rpartition(":")
     if where.endswith(".py"):
@@ -51,6 +81,8 @@ def _source(name: str, folder: Path) -> tuple[Code, str]:
         if not file.is_file():
             raise InputError(f"model: there is no file {file}")
         return Code.of_file(file, folder), attribute
+    if where == "__main__":
+        raise InputError(f"model: other processes have no {name}; pass the object, as in run(spec, model={attribute})")
     if where:
         return Code.of_module(where, folder), attribute
     for entry in entry_points(group=GROUP, name=name):

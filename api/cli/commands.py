@@ -6,6 +6,7 @@ import gc
 import json
 import logging
 import os
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -16,7 +17,9 @@ from typing import TYPE_CHECKING
 from paceline.models.errors import InputError
 
 if TYPE_CHECKING:
+    from paceline.models.predictor import Predictor
     from paceline.search.spec.study_spec import StudySpec
+    from paceline.search.studies import Study
 
 FAILED, BAD_INPUT, STOPPED = 1, 2, 130
 
@@ -100,6 +103,62 @@ def _show(args: argparse.Namespace) -> int:
     return 0
 
 
+def _trials(args: argparse.Namespace) -> int:
+    from paceline.api.cli import listings
+    from paceline.api.http import table
+    from paceline.search.results.summary import summarise
+    from paceline.search.studies import Studies
+
+    study = Studies().get(args.name)
+    trials = study.trials()
+    if args.csv:
+        sys.stdout.buffer.writelines(table.as_csv(trials, table.columns(trials)))
+    else:
+        print(listings.trials(summarise(study, trials), trials))
+    return 0
+
+
+def _compare(args: argparse.Namespace) -> int:
+    from paceline.api.cli import listings
+    from paceline.search.results.summary import summarise
+    from paceline.search.studies import Studies
+
+    studies = [*map(Studies().get, args.names)]
+    origins = [study.record().origin for study in studies]
+    print(listings.compare([*map(summarise, studies)], [origin.data for origin in origins if origin]))
+    return 0
+
+
+def _delete(args: argparse.Namespace) -> int:
+    from paceline.search.studies import Studies
+
+    Studies().get(args.name).delete()
+    print(f"Deleted study {args.name}, with its trials and its model. What MLflow has of it stays there")
+    return 0
+
+
+def _export(args: argparse.Namespace) -> int:
+    from paceline.api.export import export
+    from paceline.search.studies import Studies
+
+    with redirect_stdout(sys.stderr):
+        export(Studies().get(args.name), args.folder, args.onnx)
+    print(f"Wrote the model to {args.folder}. Its README.md says how to use it")
+    return 0
+
+
+def _number(study: Study, trial: str) -> int:
+    from paceline.search.results.summary import summarise
+
+    if trial.removeprefix("-").isdecimal():
+        return int(trial)
+    if trial != "best":
+        raise InputError(f"expected a trial's number, or best, got {trial!r}")
+    if not (best := summarise(study).best):
+        raise InputError(f"study {study.name} has no complete trial yet")
+    return best.number
+
+
 def _rerun(args: argparse.Namespace) -> int:
     from paceline.api.cli import report
     from paceline.search.studies import Studies
@@ -108,7 +167,7 @@ def _rerun(args: argparse.Namespace) -> int:
     from paceline.search.errors import StudyFailed
     from paceline.search.tools.rerun import find_trial, rerun
 
-    trial, objective = find_trial(study, args.trial), study.spec.objective[0]
+    trial, objective = find_trial(study, _number(study, args.trial)), study.spec.objective[0]
     recorded, origin = trial.curve.get(objective, []), study.record().origin
     try:
         for epoch, metrics in enumerate(rerun(study, trial), 1):
@@ -125,12 +184,26 @@ def _rerun(args: argparse.Namespace) -> int:
     return 0
 
 
+def _model(name: str) -> Predictor:
+    """Of the study with that name, or else of that folder or zip."""
+    from paceline.models.export.folders import load_model
+    from paceline.search.results.result import load
+    from paceline.search.spec.study_spec import NAME
+    from paceline.search.studies import UnknownStudy
+
+    try:
+        return load(name).model if re.match(NAME, name) else load_model(name)
+    except UnknownStudy:
+        if not Path(name).exists():
+            raise
+    return load_model(name)
+
+
 def _predict(args: argparse.Namespace) -> int:
     from paceline.api.cells import inert
-    from paceline.search.results.result import load
 
     with redirect_stdout(sys.stderr):
-        model = load(args.name).model
+        model = _model(args.name)
         predictions = (model.predict_proba if args.proba else model.predict)(args.file)
     if args.proba:
         import csv
@@ -184,14 +257,23 @@ def _parser() -> argparse.ArgumentParser:
     doctor = command("doctor", _doctor, "Check which devices and engines work here, and how fast they are")
     listing = command("list", _list, "List the stored studies")
     show = command("show", _show, "Show a study's result")
+    trials = command("trials", _trials, "List a study's trials")
+    trials.add_argument("--csv", action="store_true", help="print every field of them as CSV")
+    compare = command("compare", _compare, "Show several studies side by side")
+    compare.add_argument("names", metavar="NAME", nargs="+")
+    delete = command("delete", _delete, "Delete a study, with its trials and its model")
+    export = command("export", _export, "Write a study's model to a new folder, to use elsewhere")
+    export.add_argument("--onnx", action="store_true", help="write it as ONNX too")
     rerun = command("rerun", _rerun, "Train one trial again from its recorded settings and seed")
     predict = command("predict", _predict, "Print the winner's labels for a file, one per line")
     predict.add_argument("--proba", action="store_true", help="print a CSV of each class's probability instead")
     for subparser in (run, doctor, listing, show):
         subparser.add_argument("--json", action="store_true", help="print only JSON on standard output")
-    for subparser in (show, rerun, predict):
+    for subparser in (show, trials, delete, export, rerun):
         subparser.add_argument("name", metavar="NAME")
-    rerun.add_argument("trial", metavar="TRIAL", type=int)
+    rerun.add_argument("trial", metavar="TRIAL", help="its number, or best")
+    export.add_argument("folder", metavar="FOLDER", type=Path)
+    predict.add_argument("name", metavar="MODEL", help="a study's name, or an export's folder or zip")
     predict.add_argument("file", metavar="FILE", type=Path)
 
     reproduce = command("reproduce", _reproduce, "Train a paper's own models, and print its table beside ours")

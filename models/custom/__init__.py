@@ -1,4 +1,4 @@
-"""A user's own network, given as a function `build(input_shape, num_classes, ...)`."""
+"""A user's own network, given as a class, or as a function such as `build(input_shape, num_classes, ...)`."""
 
 import copy
 from collections.abc import Hashable
@@ -171,8 +171,11 @@ class CustomModel(Model[Params]):
 
     def _built(self, own: dict[str, Any], schema: Schema) -> nn.Module:
         from paceline.models.custom import checks
+        from paceline.models.export.pretrained import watching
 
-        return checks.require_module(self.name, self._build(schema.input_shape, schema.outputs, **copy.deepcopy(own)))
+        with watching(self.fingerprint):
+            module = self._build(schema.input_shape, schema.outputs, **copy.deepcopy(own))
+        return checks.require_module(self.name, module)
 
     def _module(self, own: dict[str, Any], schema: Schema, seed: int) -> nn.Module:
         from paceline.models.custom import checks, endings, generators

@@ -64,6 +64,9 @@ def needs_integers(module: nn.Module, schema: Schema) -> bool:
 def prepare(module: nn.Module, schema: Schema, integers: bool) -> nn.Module:
     """What `build` returned, on the CPU, with lazy layers filled in and a single target as a column."""
     move(module, torch.device("cpu"))
+    for part in module.modules():
+        if _is_frozen_norm(part, module.training):
+            vars(part.eval())["train"] = _nothing
     if integers:
         module.register_forward_pre_hook(_as_integers)
     if any(isinstance(part, nn.modules.lazy.LazyModuleMixin) for part in module.modules()):
@@ -77,7 +80,14 @@ def prepare(module: nn.Module, schema: Schema, integers: bool) -> nn.Module:
     return module.train()
 
 
-def _nothing() -> None:
+def _is_frozen_norm(part: nn.Module, whole_trains: bool) -> bool:
+    """Batch norm that was put in evaluation mode on its own, or whose weights are frozen, keeps its statistics."""
+    weights = [*part.parameters(recurse=False)]
+    frozen = bool(weights) and not any(weight.requires_grad for weight in weights)
+    return getattr(part, "running_mean", None) is not None and (frozen or (whole_trains and not part.training))
+
+
+def _nothing(*_: object, **__: object) -> None:
     pass
 
 

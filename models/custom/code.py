@@ -7,9 +7,11 @@ import importlib
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import io
 import multiprocessing
 import sys
-from collections.abc import Iterator, Sequence
+import tokenize
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
@@ -44,20 +46,32 @@ class Code:
         root = file.parents[name.count(".") + (file.stem == "__init__")]
         return cls(name, _gather(file.relative_to(root).as_posix(), (root,), name.partition(".")[0]), None)
 
+    @classmethod
+    def of_source(cls, name: str, source: bytes, folder: Path) -> Code:
+        """A module that has no file. Its imports resolve in `folder`."""
+        return cls(name, _gather(f"{name}.py", (folder,), source=source), folder)
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the files' bytes."""
+        return _hash(self.files)
+
     @cached_property
     def fingerprint(self) -> str:
-        return hashlib.sha256(repr(sorted(self.files)).encode()).hexdigest()
+        """A hash that comments and layout do not change, then the `digest`, which is all that release 0.1.0 stored."""
+        return f"{_hash([(path, _tokens(source)) for path, source in self.files])}:{self.digest}"
 
     def load(self) -> ModuleType:
         """Runs the files in a package named for their hash, so that no two versions or projects meet."""
         if self.root is None:
             return importlib.import_module(self.module)
         from paceline.models.custom.generators import seeded
+        from paceline.models.export.pretrained import watching
 
-        package = f"_paceline_{self.fingerprint[:16]}"
+        package = f"_paceline_{self.digest[:16]}"
         if package not in sys.modules:
             sys.meta_path.insert(0, _Importer(package, dict(self.files), self.root))
-        with seeded(0):  # a random global is then the same in every process
+        with seeded(0), watching(self.fingerprint):  # a random global is then the same in every process
             module = importlib.import_module(f"{package}.{self.module}")
         # Only a forked process has this package. Under Python's default, a pool or a DataLoader would not find it.
         if sys.platform == "linux" and multiprocessing.get_start_method(allow_none=True) is None:
@@ -85,6 +99,29 @@ class Code:
         return f"source/{self.files[0][0]}" if alone else self.module
 
 
+def same_code(one: str, other: str) -> bool:
+    """Of two fingerprints."""
+    return not set(one.split(":")).isdisjoint(other.split(":"))
+
+
+def _hash(files: Iterable[tuple[str, object]]) -> str:
+    return hashlib.sha256(repr(sorted(files)).encode()).hexdigest()
+
+
+def _tokens(source: bytes) -> object:
+    """Without comments, docstrings, blank lines and spacing."""
+    lines: list[list[tuple[int, str]]] = [[]]
+    try:
+        for kind, text, *_ in tokenize.tokenize(io.BytesIO(source).readline):
+            if kind in (tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT):
+                lines += [[(kind, tokenize.tok_name[kind])]] * (kind != tokenize.NEWLINE) + [[]]
+            elif kind not in (tokenize.COMMENT, tokenize.NL, tokenize.ENCODING):
+                lines[-1].append((kind, text))
+    except tokenize.TokenError, SyntaxError, ValueError:  # reported if the file is ever run
+        return source
+    return [[text for _, text in line] for line in lines if any(kind != tokenize.STRING for kind, _ in line)]
+
+
 def _module(path: str) -> str:
     return path.removesuffix(".py").removesuffix("/__init__").replace(".", "_").replace("/", ".")
 
@@ -99,7 +136,7 @@ def _locate(name: str, roots: Sequence[Path]) -> str | None:
     return next((path for root in roots for path in paths if (root / path).is_file()), None)
 
 
-def _imports(path: str, source: bytes) -> Iterator[str]:
+def imports(path: str, source: bytes) -> Iterator[str]:
     """Every module that the file may import, even from inside a function."""
     yield _module(path)
     try:
@@ -114,11 +151,14 @@ def _imports(path: str, source: bytes) -> Iterator[str]:
             yield from (".".join(filter(None, (*base, node.module, alias.name))) for alias in node.names)
 
 
-def _gather(first: str, roots: Sequence[Path], within: str | None = None) -> tuple[tuple[str, bytes], ...]:
+def _gather(
+    first: str, roots: Sequence[Path], within: str | None = None, source: bytes | None = None
+) -> tuple[tuple[str, bytes], ...]:
     files, waiting = {}, [first]
     for path in waiting:
-        files[path] = next(root / path for root in roots if (root / path).is_file()).read_bytes()
-        names = {parent for name in _imports(path, files[path]) for parent in _lineage(name)}
+        own = source if path == first else None
+        files[path] = own or next(root / path for root in roots if (root / path).is_file()).read_bytes()
+        names = {parent for name in imports(path, files[path]) for parent in _lineage(name)}
         found = {_locate(name, roots) for name in names if within in (None, name.partition(".")[0])}
         waiting += sorted(path for path in found if path and path not in waiting)
     return tuple(files.items())

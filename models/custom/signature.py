@@ -25,18 +25,23 @@ def read_build(name: str, build: Function) -> tuple[Function, type[Params]]:
 
         signature = inspect.signature(build, annotation_format=Format.FORWARDREF)
     named = {key: p for key, p in signature.parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-    given = GIVEN if named.keys() >= set(GIVEN) else tuple(key for key in [*named][:2] if _required(named[key]))
-    if len(given) < 2 or GIVEN[1] == given[0] or GIVEN[0] == given[1]:
-        raise InputError(f"model: {name} must take (input_shape, num_classes, ...), but takes {signature}")
+    given = _given(named)
     fields: dict[str, Any] = {key: field for key, p in named.items() if key not in given and (field := _field(name, p))}
     positional = [key for key, p in named.items() if p.kind is p.POSITIONAL_ONLY]
 
     def call(input_shape: tuple[int, ...], outputs: int, **own: Any) -> Any:
-        values = {given[0]: input_shape, given[1]: outputs} | own
+        values = {key: (input_shape, outputs)[place] for key, place in given.items()} | own
         first = [values.pop(key, named[key].default) for key in positional]
         return build(*first, **values)
 
     return call, create_model("CustomParams", __base__=Params, **fields)
+
+
+def _given(named: Mapping[str, inspect.Parameter]) -> dict[str, int]:
+    """The parameters that get what GIVEN names, each with its place there: by their names, or else the first two."""
+    by_name = {key: place for place, key in enumerate(GIVEN) if key in named}
+    first = {key: place for place, key in enumerate([*named][:2]) if _required(named[key])}
+    return first if len(first) == 2 and by_name.items() <= first.items() else by_name
 
 
 def _required(parameter: inspect.Parameter) -> bool:
@@ -44,10 +49,14 @@ def _required(parameter: inspect.Parameter) -> bool:
 
 
 def _field(name: str, parameter: inspect.Parameter) -> tuple[Any, Any] | None:
-    """None for a parameter that no spec could express, such as `activation=nn.ReLU`: it keeps its default."""
+    """None for one that no spec could give, such as `activation=nn.ReLU` or `momentum`: it keeps its default."""
     key, kind, default = parameter.name, parameter.annotation, parameter.default
-    if key in Params.model_fields and key != "class_weight":  # a module's own takes the place of the setting
-        raise InputError(f"model: {name} takes {key}, which is the name of a training setting; rename the parameter")
+    taken = key in Params.model_fields and key != "class_weight"  # a module's own takes the place of that setting
+    if taken or key.startswith("_") or hasattr(Params, key):
+        if _required(parameter):
+            what = "the name of a training setting" if taken else "a reserved name"
+            raise InputError(f"model: {name} takes {key}, which is {what}; rename it, or give it a default")
+        return None
     if kind is parameter.empty or isinstance(kind, str | ForwardRef):
         kind = Any if _required(parameter) or default is None else type(default)
     try:
@@ -57,8 +66,6 @@ def _field(name: str, parameter: inspect.Parameter) -> tuple[Any, Any] | None:
         if _required(parameter):
             raise InputError(f"model: {name} takes {parameter}, which a spec cannot give; add a default") from None
         return None
-    if key.startswith("_") or hasattr(Params, key):
-        raise InputError(f"model: {name} takes {key}, which is a reserved name; rename the parameter")
     return (kind | None if default is None else kind), (... if _required(parameter) else default)
 
 

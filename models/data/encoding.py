@@ -35,6 +35,19 @@ def width(columns: Sequence[Column]) -> int:
     return sum(sizes[column.kind] + len(column.categories) + column.blanks for column in columns)
 
 
+def names(columns: Sequence[Column], titles: Sequence[str]) -> Iterator[str]:
+    """What each input is, in words."""
+    for column, title in zip(columns, titles, strict=True):
+        if column.kind == "category":
+            yield from (f"{title} is {category or 'blank'}" for category in column.categories)
+            continue
+        yield f"{title} in days since 1970" if column.kind == "date" else title
+        for period in PERIODS if column.kind == "date" else ():
+            yield from (f"{wave}(2π × {title} / {period} days)" for wave in ("sin", "cos"))
+        if column.blanks:
+            yield f"{title} is blank"
+
+
 def encode(x: np.ndarray, read_as: Sequence[Column], columns: Sequence[Column], where: str) -> np.ndarray:
     """[rows, width] of rows that were read with the categories of `read_as`."""
     limits.check_size(where, len(x), width(columns))

@@ -24,10 +24,11 @@ def snapshot(tensors: Mapping[str, Tensor]) -> State:
 
 
 def running_statistics(module: nn.Module) -> Iterator[tuple[str, float]]:
-    """The name of each buffer that batch norm keeps as a moving average, with its momentum."""
+    """The name of each buffer that batch norm keeps as a moving average, with its momentum. A frozen one has none."""
+    module.train()
     for name, _ in module.named_buffers():
         owner, _, own = name.rpartition(".")
-        momentum = getattr(module.get_submodule(owner), "momentum", None)
+        momentum = getattr(part, "momentum", None) if (part := module.get_submodule(owner)).training else None
         if own in ("running_mean", "running_var") and isinstance(momentum, float) and momentum > 0:
             yield name, momentum
 

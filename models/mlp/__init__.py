@@ -7,14 +7,14 @@ embeddings of Gorishniy et al. (2022).
 from collections.abc import Hashable
 from itertools import pairwise
 from math import prod
-from typing import TYPE_CHECKING, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from pydantic import Field
 
 from paceline.models.data import encoding
 from paceline.models.data.dataset import Schema
 from paceline.models.model import Model
-from paceline.models.params import MAX_EPOCHS, Params
+from paceline.models.params import MAX_EPOCHS, Optimizer, Params
 
 if TYPE_CHECKING:
     import torch
@@ -32,8 +32,8 @@ class MLPParams(Params):
     per_member: ClassVar[frozenset[str]] = Params.per_member | {"width", "p_h", "sharpness", "frequency"}
 
     eta: float = Field(0.01, gt=0, description="Peak learning rate")
-    lambda2: float = Field(0.3, ge=0, description="Weight decay; with sgd, the weight of the L2 penalty")
-    optimizer: Literal["sgd", "adamw"] = "adamw"
+    lambda2: float = Field(0.3, ge=0, description="Weight decay; with sgd or adam, the weight of the L2 penalty")
+    optimizer: Optimizer = "adamw"
     epochs: int = Field(32, ge=1, le=MAX_EPOCHS)
     width: int = Field(128, ge=1, le=16_384, description="Units of each hidden layer")
     depth: int = Field(2, ge=1, le=32, description="Hidden layers")

@@ -56,8 +56,11 @@ class BatchedEngine(Engine):
     def memory(self) -> Memory:
         return self._stack.memory()
 
-    @torch.inference_mode()
     def step(self, batch: Batch) -> Tensor:
+        with torch.inference_mode(batch.x.device.type == "cpu"):  # where every operation's overhead counts
+            return self._step(batch)
+
+    def _step(self, batch: Batch) -> Tensor:
         depth, grads = self._padded.depth, self._grads
         x, numbers, angles, cosines, h = self._embed(batch.x)
         kept = dropout_masks(batch.key, self._padded.width, depth, h.shape[2], self._keep)

@@ -145,6 +145,7 @@ class SResNetModel(Model[SResNetParams]):
             raise InputError(f"model: sresnet pools twice, so images must be 4x4 or more, got {schema.input_shape[1:]}")
         if schema.task != "classification" and params.head not in ("auto", "softmax"):
             raise InputError(f"params.head: an SVM head needs one class a row, and this data's task is {schema.task}")
+        super().check(params, schema)
 
     def effect(self, params: SResNetParams, schema: Schema) -> Hashable:
         return repr(params.model_dump(exclude={"head", "svm_c"}))  # heads are fitted only after the search

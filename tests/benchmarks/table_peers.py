@@ -106,7 +106,7 @@ def _lightgbm_trial(trial, table):
     for train, validation in table.parts:
         model = _lightgbm(table, n_estimators=3000, n_jobs=1, **trial.params)
         x, y, stop = table.x.iloc[validation], table.y[validation], lightgbm.early_stopping(50, verbose=False)
-        model.fit(table.x.iloc[train], table.y[train], eval_set=[(x, y)], callbacks=[stop])
+        model.fit(table.x.iloc[train], table.y[train], eval_X=x, eval_y=y, callbacks=[stop])
         losses.append(table.loss(y, (model.predict_proba if table.classes else model.predict)(x)))
         rounds.append(model.best_iteration_ * len(table.y) / len(train))
     trial.set_user_attr("rounds", round(np.mean(rounds)))

@@ -1,3 +1,4 @@
+import hashlib
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pydantic import ValidationError
 from ray import cloudpickle
 
 from paceline.models import registry
+from paceline.models.custom.code import same_code
 from paceline.models.data.dataset import Schema
 from paceline.models.errors import InputError
 from paceline.models.model import METRICS
@@ -69,6 +71,33 @@ def test_build_gets_its_first_two_arguments_by_name_or_else_by_position(tmp_path
 
 
 @pytest.mark.parametrize(
+    ("takes", "body", "values"),
+    [
+        ("", "4, 3", {}),
+        ("num_classes=10", "4, num_classes", {}),
+        ("input_shape", "input_shape[0], 3", {}),
+        ("num_classes, inputs", "inputs, num_classes", {"inputs": 4}),
+        ("first, second, num_classes=1000", "first + second, num_classes", {"first": 1, "second": 3}),
+        ("momentum=4, shape=3", "momentum, shape", {"momentum": 0.5}),
+    ],
+)
+def test_build_gets_only_what_it_asks_for(tmp_path, takes, body, values):
+    model = find(tmp_path, f"def build({takes}): return nn.Linear({body})")
+    assert model.build(model.params(**values), TABLE).weight.shape == (3, 4)
+
+
+def test_comments_and_layout_leave_the_code_the_same_and_other_edits_do_not(tmp_path):
+    source = "def build():\n    if True:\n        size = 3\n    size = 4\n    return nn.Linear(size, 3)\n"
+    first = find(tmp_path, source).fingerprint
+    reworded = "# A note.\n\n" + source.replace("():", '():\n    """Why."""').replace("size, 3)", "size,3)  # now")
+    assert same_code(first, find(tmp_path, reworded.replace("    ", "\t").replace("\n", "\r\n")).fingerprint)
+    for old, new in (("= 4", "= 5"), ("    size = 4", "        size = 4")):
+        assert not same_code(first, find(tmp_path, source.replace(old, new)).fingerprint)
+    released = hashlib.sha256(repr([("nets.py", (HEAD + source).encode())]).encode()).hexdigest()
+    assert same_code(released, first)
+
+
+@pytest.mark.parametrize(
     ("source", "message"),
     [
         ("def build(:", r"SyntaxError.*nets.py, line 3"),
@@ -76,10 +105,8 @@ def test_build_gets_its_first_two_arguments_by_name_or_else_by_position(tmp_path
         ("import argparse\nargparse.ArgumentParser().parse_args(['-x'])", "__main__"),
         ("def biuld(a, b): ...", "did you mean biuld"),
         ("build = 3", "not a callable"),
-        ("def build(hidden=3, depth=2): ...", r"must take \(input_shape, num_classes"),
-        ("def build(num_classes, hidden): ...", r"must take \(input_shape, num_classes"),
-        ("def build(a, b, momentum=0.1): ...", "momentum, which is the name of a training setting"),
-        ("def build(a, b, shape=1): ...", "shape, which is a reserved name"),
+        ("def build(a, b, momentum): ...", "momentum, which is the name of a training setting"),
+        ("def build(a, b, shape): ...", "shape, which is a reserved name"),
         ("def build(a, b, layer: nn.Module): ...", "add a default"),
         ("def build(a, b): return 3", "must return an nn.Module, but returned int"),
         ("def build(a, b): return 1 / 0", r"ZeroDivisionError.*nets.py, line 3"),

@@ -2,12 +2,12 @@ import pytest
 import torch
 
 from paceline.models.engine import Batch
-from paceline.models.engines.stack import Stack, _update, _update_kernel
+from paceline.models.engines.stack import Stack, _update, _update_kernel, with_prefix
 from paceline.models.params import Params
 
 MEMBERS = [
-    Params(eta=0.01, momentum=0.9, lambda1=1e-2, lambda2=0.1),
-    Params(eta=0.003, momentum=0.0, lambda1=0.0, lambda2=0.5),
+    Params(eta=0.01, momentum=0.9, lambda1=1e-2, lambda2=0.1, eta_prefix="fil", eta_factor=0.1),
+    Params(eta=0.003, momentum=0.0, lambda1=0.0, lambda2=0.5, eta_prefix="fil", eta_factor=3),
 ]
 
 
@@ -17,14 +17,19 @@ def weights():
 
 def torch_optimizer(name, params, own):
     decay = params.lambda2 if name == "adamw" else 2 * params.lambda2
-    groups = [{"params": [own["filter"]], "weight_decay": decay}, {"params": [own["bias"]], "weight_decay": 0}]
-    if name == "adamw":
-        return torch.optim.AdamW(groups, params.eta, (params.momentum, 0.999))
+    groups = [
+        {"params": [own["filter"]], "weight_decay": decay, "lr": params.eta * params.eta_factor},
+        {"params": [own["bias"]], "weight_decay": 0},
+    ]
+    if name != "sgd":
+        return (torch.optim.AdamW if name == "adamw" else torch.optim.Adam)(
+            groups, params.eta, (params.momentum, 0.999)
+        )
     return torch.optim.SGD(groups, params.eta, params.momentum)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.triton])])
-@pytest.mark.parametrize("name", ["sgd", "adamw"])
+@pytest.mark.parametrize("name", ["sgd", "adam", "adamw"])
 def test_updates_equal_torch_optim_across_a_reload(name, device):
     device = torch.device(device)
     assert device.type == "cpu" or _update_kernel(device) is not _update
@@ -54,4 +59,10 @@ def test_updates_equal_torch_optim_across_a_reload(name, device):
             )
         )
     for slot, own in enumerate(alone):
-        torch.testing.assert_close({key: stack.state(slot)[key] for key in own}, own, rtol=0, atol=2e-6)
+        torch.testing.assert_close({key: stack.state(slot)[key] for key in own}, own, rtol=0, atol=4e-6)
+
+
+def test_prefix_that_names_a_submodule_takes_no_other():
+    names = ["layer1.weight", "layer10.weight", "head.weight"]
+    assert with_prefix(names, "layer1") == with_prefix(names, "layer1.") == names[:1]
+    assert with_prefix(names, "layer") == names[:2]

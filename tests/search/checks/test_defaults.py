@@ -52,10 +52,10 @@ def test_same_command_resumes_and_extends_the_completed_study(tmp_path):
     file = table(tmp_path)
     stored = Studies().admit(check(*read_spec(file, [], "cost")).space.spec).spec
     assert check(*read_spec(file, [], "cost")).space.spec == stored
-    wider = check(*read_spec(file, ["params.depth={low: 1, high: 5}", "budget.trials=99"], "cost")).space.spec
-    assert Studies().admit(wider).spec.params == stored.params | {"depth": Range(low=1, high=5)}
+    wider = check(*read_spec(file, ["params.p_h={low: 0.1, high: 1}", "budget.trials=99"], "cost")).space.spec
+    assert Studies().admit(wider).spec.params == stored.params | {"p_h": Range(low=0.1, high=1)}
     with pytest.raises(Conflict, match="cannot be lowered"):
-        check(*read_spec(file, ["params.depth={low: 1, high: 5}"], "cost"))
+        check(*read_spec(file, ["params.p_h={low: 0.1, high: 1}"], "cost"))
 
 
 def test_spec_under_any_file_name_is_still_a_spec(tmp_path):
