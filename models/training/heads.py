@@ -76,7 +76,7 @@ def fit(cohort: Cohort, slots: list[int], names: tuple[str, ...]) -> Fitted:
             kinds.setdefault(kind, {})[name] = float(cost)
     if not kinds:
         return {}
-    rows = torch.stack([cohort.subset(slot).train for slot in slots])
+    rows = torch.stack([cohort.fitting_rows(slot) for slot in slots])
     try:
         return _fit_on(cohort.data.device, cohort, slots, rows, kinds)
     except Exception as error:

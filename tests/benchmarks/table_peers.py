@@ -19,7 +19,6 @@ from optuna.storages.journal import JournalFileBackend
 from sklearn.metrics import log_loss, root_mean_squared_error
 
 from paceline.models.data import encoding
-from paceline.models.data.splits import fold
 
 CORES = 2
 
@@ -44,7 +43,7 @@ class Table:
             return pd.DataFrame(columns or x.astype(np.float32)).rename(columns=str)
 
         rows = np.split(np.arange(len(dataset.y)), [dataset.train_size])
-        parts = [fold(dataset.y, folds, number, dataset.groups) for number in range(folds)] if folds > 1 else [rows]
+        parts = [dataset.fold(folds, number) for number in range(folds)] if folds > 1 else [rows]
         return cls(frame(dataset.x), dataset.y.squeeze(), parts, frame(test.x), len(dataset.schema.classes))
 
     def loss(self, y, predicted):
@@ -127,6 +126,9 @@ def realmlp(table, seconds):
 
 
 def _realmlp_seeds(table, end, seed):
+    import torch
+
+    torch.jit.script = lambda function: function  # which pytabkit uses, and torch no longer has
     from pytabkit import RealMLP_TD_Classifier, RealMLP_TD_Regressor
 
     (x, test_x), predictions = table.filled(), []

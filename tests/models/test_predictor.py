@@ -38,7 +38,11 @@ def test_loaded_model_makes_the_errors_that_its_cohort_made(cohort, split, head,
     truth, predicted = np.array(trained.NAMES)[split.y], loaded.predict(split.x)
     assert report["ensemble"] == report["metrics"]["val_error"] == np.mean(truth != predicted) < 0.5
     assert report["confusion"] == confusion_matrix(truth, predicted, labels=report["classes"]).tolist()
-    assert sorted(path.name for path in (tmp_path / "model").iterdir()) == ["model.json", "requirements.txt", "weights.safetensors"]
+    assert sorted(path.name for path in (tmp_path / "model").iterdir()) == [
+        "model.json",
+        "requirements.txt",
+        "weights.safetensors",
+    ]
 
 
 def test_softmax_ensemble_averages_probabilities(cohort, split):
