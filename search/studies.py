@@ -1,5 +1,6 @@
 """The studies in a storage: finding, admitting, reading, stopping and deleting them. Imports neither torch nor Ray."""
 
+import json
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -12,6 +13,7 @@ import optuna
 from optuna.storages import BaseStorage
 from optuna.study import StudyDirection
 from pydantic import BaseModel, ValidationError
+from pydantic_core import to_json
 
 from paceline.models.errors import InputError, nearest
 from paceline.search.errors import Conflict
@@ -24,6 +26,9 @@ from paceline.search.storage.status import Status
 from paceline.search.storage.trials import Trial
 
 INTERRUPTED = "interrupted: its driver died. Run it again to go on"
+LIVE_CURVES = "live-curves.json"
+
+type Curve = dict[str, list[float | None]]  # by metric, from epoch 1
 
 
 class UnknownStudy(InputError):
@@ -129,6 +134,20 @@ class Study:
             trials.append(trial)
         return trials
 
+    def live_curves(self) -> dict[int, Curve]:
+        """Of the trials that were running a few seconds ago, or when the last driver ended."""
+        try:
+            return {int(number): curve for number, curve in json.loads(self.store.get(LIVE_CURVES) or b"").items()}
+        except ValueError:
+            return {}
+
+    def set_live_curves(self, curves: Mapping[int, Curve]) -> None:
+        self.store.put(LIVE_CURVES, to_json(curves, inf_nan_mode="null"))
+
+    def is_void(self) -> bool:
+        """Whether it failed before it had learnt anything, so that another spec may take its name."""
+        return self.status().state == "failed" and all(t.state in ("failed", "skipped") for t in self.trials())
+
     def optuna(self) -> optuna.Study:
         return optuna.load_study(study_name=self.name, storage=self.storage)
 
@@ -140,9 +159,26 @@ class Study:
         elif status.state == "queued":
             self.set_status(status.ended("stopped"))
 
+    def check_unneeded(self) -> None:
+        """Raises while another study has yet to read its warm start from this one."""
+        for other in self._studies.all():
+            try:
+                record, failed = other.record(), other.status().state == "failed"
+            except InputError:  # deleted meanwhile, or of a newer format
+                continue
+            if record.spec.get("warm_start") == self.name and record.warm_start is None and not failed:
+                raise Conflict(
+                    f"study {other.name} warm-starts from {self.name}, and has yet to read it. "
+                    f"Let {other.name} start, or delete it first"
+                )
+
     def delete(self) -> None:
         if self.status().driven:
             raise Conflict(f"study {self.name} is running; stop it first")
+        self.check_unneeded()
+        self._erase()
+
+    def _erase(self) -> None:
         store = self.store
         self._studies.catalogue.delete(self._key)
         store.clear()
@@ -170,19 +206,25 @@ class Studies:
         raise UnknownStudy(f"no study is named {name!r}; {nearest(name, names) if names else 'there are none yet'}")
 
     def admit(self, spec: StudySpec) -> Study:
-        """Creates the study, or finds it again and extends it. Any other change is a `Conflict`."""
+        """Creates the study, or finds it again and extends it. Any other change is a `Conflict`, unless it is void."""
+        void = None
         with suppress(UnknownStudy):
             study = self.get(spec.name)
-            if extends(study.spec, spec):
-                if study.status().driven:
-                    raise Conflict(f"study {spec.name} is running; stop it before extending it")
-                study.set("spec", continued(study.spec, spec))
-            return study
+            if study.is_void() and study.spec != spec:
+                void = study
+            else:
+                if extends(study.spec, spec):
+                    if study.status().driven:
+                        raise Conflict(f"study {spec.name} is running; stop it before extending it")
+                    study.set("spec", continued(study.spec, spec))
+                return study
         if spec.warm_start:
             try:
                 self.get(spec.warm_start)
             except UnknownStudy as error:
                 raise InputError(f"warm_start: {error}") from None
+        if void:
+            void._erase()
         directions = [StudyDirection.MAXIMIZE if spec.sign(n) < 0 else StudyDirection.MINIMIZE for n in spec.objective]
         self.catalogue.create(spec.name, directions)
         study = Study(self, spec.name, self.catalogue.find(spec.name))

@@ -2,13 +2,17 @@
 
 import threading
 import time
+from contextlib import suppress
 from typing import Any
 from uuid import uuid4
 
 from paceline.models.errors import InputError
 from paceline.search.errors import Conflict, redact
 from paceline.search.storage.status import HEARTBEAT, LEASE, DriverProcess, Status, StudyState
-from paceline.search.studies import Study
+from paceline.search.studies import Curve, Study
+from paceline.search.worker.curves import Row, plain
+
+CURVES_EVERY = 2.0  # seconds
 
 
 class LeaseLost(Conflict):
@@ -25,6 +29,10 @@ def await_vacancy(study: Study) -> None:
         time.sleep(0.2)
 
 
+def _by_metric(rows: list[Row]) -> Curve:
+    return {name: [row.get(name) for row in rows] for name in plain(rows[-1]) if name != "parameters"}
+
+
 class Lease:
     def __init__(self, study: Study, stop: threading.Event) -> None:
         self._study, self._stop, self._token = study, stop, uuid4().hex
@@ -38,10 +46,15 @@ class Lease:
         self._verified = 0.0
         self._error: Exception | None = None
         self._ending = threading.Event()
+        self._curves: dict[int, list[Row]] = {}
         self._thread = threading.Thread(target=self._beat, daemon=True, name="heartbeat")
         self._thread.start()
+        # Apart from the heartbeat, which a store that is out of reach must not hold up.
+        threading.Thread(target=self._publish, daemon=True, name="live curves").start()
 
-    def update(self, **changes: Any) -> None:
+    def update(self, curves: dict[int, list[Row]] | None = None, **changes: Any) -> None:
+        """`curves` are the running trials' own lists. Copying and storing them is left to another thread."""
+        self._curves = self._curves if curves is None else curves
         self.status = self.status.model_copy(update=changes)
 
     def check(self) -> None:
@@ -68,6 +81,15 @@ class Lease:
         self._verified = time.time()
         if record.stop == self._token:
             self._stop.set()
+
+    def _publish(self) -> None:
+        published: dict[int, int] = {}
+        while not self._ending.wait(CURVES_EVERY) and not self._error:
+            curves = {number: rows[:] for number, rows in self._curves.items() if rows}
+            if (lengths := {number: len(rows) for number, rows in curves.items()}) != published:
+                with suppress(Exception):  # of the store or the storage. The trials' ends will hold their curves
+                    self._study.set_live_curves({number: _by_metric(rows) for number, rows in curves.items()})
+                    published = lengths
 
     def _beat(self) -> None:
         while not self._ending.wait(HEARTBEAT / 2):

@@ -1,4 +1,4 @@
-"""Turns the coordinator's counters into the figures of a `Status`."""
+"""Turns the coordinator's counters into the figures of a `Status`, and hands on the running trials' curves."""
 
 import time
 from collections import deque
@@ -41,6 +41,7 @@ class Progress:
             "time_left": round(left / rate, 1) if rate else None,
             "workers": len(coordinator.held),
             "running": coordinator.stage.running(),
+            "curves": {number: trial.curve for number, trial in coordinator.search.ledger.running.items()},
         }
         if coordinator.engines:
             figures["engine"] = ", ".join(sorted(coordinator.engines))

@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from paceline.search.results import endings
 from paceline.search.spec.study_spec import Range, StudySpec
 from paceline.search.storage.record import DataReading, MirrorState, Origin, Value, Verdict, omitted
-from paceline.search.storage.status import Activity
+from paceline.search.storage.status import Activity, Status
 from paceline.search.storage.trials import STATES, Trial, TrialStateName, pareto_front, ranked
 from paceline.search.studies import Study
 
@@ -48,6 +49,12 @@ class Winner(Verdict, Scored):
 class Standings(Value):
     counts: dict[TrialStateName, int] = Field(examples=[{"complete": 31, "pruned": 223, "failed": 2, "running": 0}])
     best: Winner | Unconfirmed | None
+    best_run: Scored | None = Field(description="The best single trial. Fresh seeds may have made another the winner")
+    earlier_winner: Winner | None = Field(description="Whose the stored model is, where trials were added since")
+    ended_by: endings.Ending | None = Field(
+        description="Of a finished study: the part of its budget, or `space` once it has no settings left to try"
+    )
+    divergence: str | None = Field(description="Of a study that failed as its trials diverged: the cause and remedy")
     baseline: Baseline | None
     pareto: list[Scored] | None = Field(description="With several objectives, the trials that no other beats in all")
     skipped: list[Skipped] = Field(description="The first settings whose network could not be built")
@@ -76,10 +83,13 @@ class Summary(Standings, Activity):
 def summarise(study: Study, trials: list[Trial] | None = None) -> Summary:
     record, status = study.record(), study.status()
     standings = _remembered(study) if trials is None and not status.driven else _standings(study, trials)
+    untrue = {"ended_by": status.state != "finished", "divergence": status.state != "failed"}
+    standings = standings.model_copy(update={name: None for name, so in untrue.items() if so})
     origin = record.origin or Origin()
     return Summary(
-        **status.model_dump(include=set(Activity.model_fields) - {"notes"}),
+        **status.model_dump(include=set(Activity.model_fields) - {"notes", "progress"}),
         **dict(standings),
+        progress=_progress(study.spec, status, standings),
         name=study.name,
         notes=[*origin.notes, *status.notes],
         objective=study.spec.objective,
@@ -94,8 +104,20 @@ def summarise(study: Study, trials: list[Trial] | None = None) -> Summary:
     )
 
 
+def _progress(spec: StudySpec, status: Status, standings: Standings) -> float:
+    """The last driver's figure knows nothing of a budget that was raised since, or of stages that will never come."""
+    if status.state in ("running", "finished"):
+        return status.progress
+    if standings.divergence:
+        return 1.0
+    started = sum(count for state, count in standings.counts.items() if state != "skipped")
+    limits = (started, spec.budget.trials), (status.elapsed, spec.budget.time)
+    spent = max((used / limit for used, limit in limits if limit), default=1.0)
+    return round(min(status.progress, spent, 0.99), 3)
+
+
 def _standings(study: Study, trials: list[Trial] | None = None) -> Standings:
-    spec, result = study.spec, study.record().result
+    spec, record = study.spec, study.record()
     trials = study.trials() if trials is None else trials
     counts, leaders = Counter(trial.state for trial in trials), ranked(trials, spec)
 
@@ -103,15 +125,19 @@ def _standings(study: Study, trials: list[Trial] | None = None) -> Standings:
         scores = {name: getattr(trial, name) for name in ("number", "value", "metrics", "best_epoch")}
         return kind(params=spec.values(trial.params), **scores, **more)
 
-    best: Winner | Unconfirmed | None
-    if result and result.trials == len(trials) and result.winner < len(trials):
-        best = describe(Winner, trials[result.winner], **dict(result.best))
-    else:
-        best = describe(Unconfirmed, leaders[0]) if leaders else None
+    result, winner = record.result, None
+    if result and result.winner < len(trials):
+        winner = describe(Winner, trials[result.winner], **dict(result.best))
+    extended = result is not None and result.trials != len(trials)
+    best = winner if winner and not extended else describe(Unconfirmed, leaders[0]) if leaders else None
     baseline = trials[0] if trials and trials[0].origin == "baseline" else None
     return Standings(
         counts={state: counts[state] for state in STATES if counts[state] or state != "skipped"},
         best=best,
+        best_run=describe(Scored, leaders[0]) if leaders else None,
+        earlier_winner=winner if extended else None,
+        ended_by=endings.limit_reached(spec, record, trials) or "space",
+        divergence=None if leaders else endings.divergence(spec, trials),
         baseline=baseline and describe(Baseline, baseline, state=baseline.state),
         pareto=[describe(Scored, trial) for trial in pareto_front(leaders, spec)] if len(spec.objective) > 1 else None,
         skipped=[
@@ -139,7 +165,7 @@ def _remembered(study: Study) -> Standings:
     revision = study.revision
     if revision is None or revision < LARGE:
         return _standings(study)
-    stamp = [revision, study.attrs().get("result"), study.record().spec]
+    stamp = [revision, study.attrs().get("result"), study.record().spec, study.record().out_of_time]
     with suppress(OSError, ValueError):
         stored, content = json.loads(study.store.get("summary.json") or b"")
         if stored == stamp:

@@ -1,5 +1,6 @@
 """Brings MLflow level with a study, from whatever state either is in."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -10,6 +11,8 @@ from mlflow import MlflowClient
 
 from paceline.models.home import home
 from paceline.search.results.summary import summarise
+from paceline.search.storage.scratch import scratch_folder
+from paceline.search.storage.trials import Trial
 from paceline.search.studies import Study, UnknownStudy
 from paceline.search.tracking import records, winner
 from paceline.search.tracking.client import connect, settle
@@ -17,6 +20,7 @@ from paceline.search.tracking.links import note, save_run_ids, tracking_uri
 from paceline.search.tracking.runs import PARENT, Runs
 
 ROUND = 2.0  # seconds of writing after which the study is read again
+CURVE_PAUSE = 4.0  # seconds between two batches of a running trial's curves
 FILES_PAUSE = 30.0  # seconds after the artifact store has failed
 
 
@@ -95,26 +99,46 @@ class Mirror:
             runs.write(PARENT, parent)
             yield
         spec = study.spec
-        undrawn = records.settings(spec) if stale else {}
-        # Ended trials go first: a mirror that lags then writes each trial once.
-        for trial in sorted(stale, key=lambda trial: not trial.finished):
-            runs.write(trial.number, records.of_trial(trial, undrawn, parent_id, "seed" in spec.params))
-            yield
+        undrawn, live = records.settings(spec) if stale else {}, study.live_curves() if status.driven else {}
+
+        def due(trial: Trial) -> float:
+            """Ended trials and growing curves take turns. The rest go last, so that a brief trial is written once."""
+            if trial.finished or trial.number not in live:
+                return trial.ended or math.inf
+            extended = runs.known[trial.number].extended if trial.number in runs.known else 0
+            return max(extended + CURVE_PAUSE, trial.started or 0)
+
+        growing = [t for t in trials if t.number in live and t.state == "running" and due(t) <= time.time()]
+        for trial in sorted({trial.number: trial for trial in stale + growing}.values(), key=due):
+            if not runs.holds(trial.number, trial.state, records.trial_stamp(trial, parent_id)):
+                runs.write(trial.number, records.of_trial(trial, undrawn, parent_id, "seed" in spec.params))
+                yield
+            curve = trial.state == "running" and live.get(trial.number)
+            if curve and runs.extend(trial.number, records.points(trial, curve)):
+                yield
         # Files go last, since the artifact store can fail by itself. While the study runs, that holds nothing up.
         if status.driven and time.monotonic() < self._files_paused:
             return
         try:
-            yield from self._files(runs, parent)
+            yield from self._files(runs, parent, trials)
         except Exception:
             if not status.driven:
                 raise
             self._files_paused = time.monotonic() + FILES_PAUSE
 
-    def _files(self, runs: Runs, parent: records.Record) -> Iterator[None]:
+    def _files(self, runs: Runs, parent: records.Record, trials: list[Trial]) -> Iterator[None]:
         study, run = self._study, runs.known[PARENT]
         if run.files != parent.stamp:
             runs.write_files(parent)
             yield
+        folders = {name.partition("/")[0] for name in (study.store / "trials").names()}
+        for trial in trials:
+            own = runs.known[trial.number]
+            if trial.finished and own.files != own.stamp and str(trial.number) in folders:
+                with scratch_folder() as scratch:
+                    (study.store / "trials" / str(trial.number)).download(scratch)
+                    runs.write_folder(trial.number, scratch)
+                yield
         if (result := study.record().result) and result.model:
             key = records.digest([self._identity, study.attrs()["result"]])
             if (key, run.id) not in self._registered:

@@ -1,9 +1,12 @@
-"""What MLflow should hold of a study and of each trial. The same truth always gives the same record."""
+"""What MLflow should hold of a study and of each trial. The same truth always gives the same record, but for the
+times on a running trial's curve.
+"""
 
 import hashlib
 import json
 import math
 import re
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +17,9 @@ from paceline.models import registry
 from paceline.search.errors import redact
 from paceline.search.results.summary import Summary
 from paceline.search.spec.study_spec import StudySpec
+from paceline.search.storage.record import Selection
 from paceline.search.storage.trials import Trial
+from paceline.search.studies import Curve
 from paceline.search.trees import map_leaves
 
 STUDY, TRIAL, STATE = "paceline.study", "paceline.trial", "paceline.state"  # tags
@@ -44,7 +49,7 @@ class Record:
     stamp: str  # changes whenever the rest does. It is written last, so a run that bears it is whole
     tags: dict[str, str]
     params: dict[str, str]
-    metrics: list[Metric]  # MLflow keeps a metric once, however often it is sent with the same time, step and value
+    metrics: list[Metric]
     files: dict[str, Any] = field(default_factory=dict)
 
 
@@ -80,12 +85,7 @@ def of_trial(trial: Trial, undrawn: Mapping[str, Any], parent: str, own_seed: bo
         "paceline.reason": trial.reason,
         "paceline.feasible": trial.feasible if trial.state == "complete" else None,
     }
-    started, ended = trial.started or 0, trial.ended or 0
-    metrics = [
-        _metric(name, value, started + (ended - started) * epoch / len(values), epoch)
-        for name, values in trial.curve.items()
-        for epoch, value in enumerate(values, 1)
-    ]
+    metrics, ended = points(trial, trial.curve), trial.ended or 0
     if trial.best_epoch:  # MLflow's tables show a metric's last value
         scored = {f"best_{name}": value for name, value in trial.metrics.items() if name.startswith("val_")}
         metrics += [_metric(name, value, ended, trial.best_epoch) for name, value in scored.items()]
@@ -101,6 +101,17 @@ def of_trial(trial: Trial, undrawn: Mapping[str, Any], parent: str, own_seed: bo
     )
 
 
+def points(trial: Trial, curve: Curve) -> list[Metric]:
+    """Spread evenly over the trial's time so far."""
+    started = trial.started or 0
+    span = (trial.ended or time.time()) - started
+    return [
+        _metric(name, value, started + span * epoch / len(values), epoch)
+        for name, values in curve.items()
+        for epoch, value in enumerate(values, 1)
+    ]
+
+
 def of_study(summary: Summary, beat: float) -> Record:
     """The figures are left out until the study has ended."""
     spec, state = summary.spec, summary.state
@@ -111,13 +122,19 @@ def of_study(summary: Summary, beat: float) -> Record:
     files = {"spec.json": spec}
     figures: dict[str, float | None] = {}
     if state not in ("queued", "running"):
-        best = summary.best
+        best, winner = summary.best_run, summary.winner or summary.earlier_winner
         files["summary.json"] = summary.model_dump(exclude={"mlflow"})
         tags |= {"paceline.best_trial": best.number if best else "", "paceline.engine": summary.engine or ""}
+        tags |= {"paceline.ended_by": summary.ended_by or "", "paceline.divergence": summary.divergence or ""}
         tags |= {"paceline.notes": "\n".join(summary.notes)} if summary.notes else {}
         figures |= {f"trials_{name}": count for name, count in summary.counts.items()}
         figures |= {f"best_{name}": value for name, value in (best.metrics if best else {}).items()}
-        if test := best and best.test_error:
+        if winner:
+            tags |= {"paceline.winner": winner.number}
+            figures |= {f"winner_{name}": value for name, value in winner.metrics.items()}
+            figures |= {f"confirmed_{summary.objective[0]}": winner.confirmed.mean}
+        if winner and (test := winner.test_error):
+            tags |= {"paceline.model": describe_model(winner.number, winner)}
             figures |= {"test_error": test.mean, "test_error_sd": test.sd, "test_error_ensemble": test.ensemble}
             if own := test.objective:
                 figures |= {f"test_{own.name}": own.mean, f"test_{own.name}_ensemble": own.ensemble}
@@ -133,6 +150,12 @@ def of_study(summary: Summary, beat: float) -> Record:
         metrics=[_metric(name, value, beat, trials) for name, value in figures.items() if value is not None],
         files=map_leaves(files, str, redact),
     )
+
+
+def describe_model(number: int, selection: Selection) -> str:
+    if selection.ensemble:
+        return f"an ensemble of trials {', '.join(map(str, sorted(set(selection.ensemble.trials))))}"
+    return f"the seeds of trial {number}"
 
 
 def _metric(name: str, value: float | None, time: float, step: int) -> Metric:

@@ -26,7 +26,7 @@ from paceline.search.storage.record import Conclusion
 from paceline.search.storage.scratch import scratch_folder
 from paceline.search.studies import Study
 from paceline.search.tracking.links import embedded_uri
-from paceline.search.tracking.records import OWNER, RESULT, STUDY
+from paceline.search.tracking.records import OWNER, RESULT, STUDY, describe_model
 
 # What paceline.models imports in order to predict.
 REQUIREMENTS = ("mlflow", "torch", "numpy", "pandas", "pyarrow", "pydantic", "safetensors", "filelock", "rich")
@@ -50,9 +50,8 @@ def register(client: MlflowClient, study: Study, result: Conclusion, key: str, r
             save(scratch / "winner", scratch / "model")
             files.log_artifacts(str(scratch / "model"))
     if not earlier:
-        client.create_model_version(
-            name, source, run_id, {RESULT: key, STUDY: identity, "paceline.winner": result.winner}
-        )
+        tags = {RESULT: key, STUDY: identity, "paceline.winner": result.winner}
+        client.create_model_version(name, source, run_id, tags, description=describe_model(result.winner, result.best))
     first, *repeats = versions()
     for repeat in repeats:  # from a request that arrived after it was given up
         client.delete_model_version(name, repeat.version)

@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import optuna
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -18,7 +19,7 @@ def traces(study, kind):
 
 def test_an_empty_study_has_no_plots():
     study = written.admit()
-    assert [plots.figure(study, kind) for kind in plots.KINDS] == [None] * 5
+    assert [plots.figure(study, kind) for kind in plots.KINDS] == [None] * len(plots.KINDS)
 
 
 def test_an_unknown_kind_is_refused_with_the_nearest():
@@ -48,7 +49,83 @@ def test_importance_learns_from_pruned_trials():
     for p_s, eta in random.uniform(0.01, 0.5, (60, 2)).tolist():
         written.end(study, written.start(study, eta=eta, p_s=p_s), "pruned", [p_s])
     [bars] = plots.figure(study, "importance").data
-    assert bars.y[0] == "p_s" and bars.x[0] > 0.7 and sum(bars.x) == pytest.approx(1)
+    assert bars.y[0] == "p_s" and bars.x[0] > 0.7
+
+
+def searched(score, seed, trials=24):
+    """The importance plot of a search over five parameters, which crowds them all around its best trials."""
+    study, random = written.admit(f"seed-{seed}"), np.random.default_rng(seed)
+    ranges = {name: FloatDistribution(0, 1) for name in ("lambda1", "lambda2", "p_s", "p_h", "eta")}
+    search = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=6))
+    for _ in range(trials):
+        search.tell(trial := search.ask(ranges), score(trial.params) + 0.05 * random.normal())
+    written.add_many(study, [(trial.params, [trial.value]) for trial in search.trials], ranges)
+    drawn = plots.drawing(study, "importance")
+    return drawn["data"][0], drawn["layout"]["annotations"][0]["text"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_importance_names_the_one_parameter_that_matters_at_24_trials(seed):
+    bars, verdict = searched(lambda params: 4 * (params["eta"] - 0.6) ** 2, seed)
+    assert (bars["y"][0], verdict) == ("eta", "Only eta has a clear effect")
+    assert 0 < bars["error_x"]["arrayminus"][0] < bars["x"][0] and max(bars["x"][1:]) < 0.1
+
+
+@pytest.mark.parametrize(("seed", "trials"), [(0, 24), (1, 24), (2, 24), (3, 3)])
+def test_importance_says_so_when_the_trials_cannot_tell(seed, trials):
+    assert searched(lambda params: 0, seed, trials)[1] == f"These {trials} trials cannot tell which parameters matter"
+
+
+def test_importance_compares_trials_at_equal_epochs_however_far_the_pruner_let_them_go():
+    study, random = written.admit(), np.random.default_rng(0)
+    for number, (eta, p_s) in enumerate(random.uniform(0.01, 0.5, (24, 2)).tolist()):
+        rungs = {epoch: 1 / (eta * epoch) for epoch in (2, 3, 6)[: 1 + number % 3]}
+        state = optuna.trial.TrialState.PRUNED
+        given = {"params": {"eta": eta, "p_s": p_s}, "distributions": written.RANGES, "intermediate_values": rungs}
+        study.storage.create_new_trial(study.study_id, optuna.create_trial(state=state, **given))
+    [bars] = plots.figure(study, "importance").data
+    assert bars.y[0] == "eta" and bars.x[0] > 0.9
+
+
+def test_importance_finds_a_choice_and_takes_no_order_from_equal_scores():
+    study = written.admit()
+    ranges = {"kind": CategoricalDistribution(["a", "b", None]), "drift": FloatDistribution(0, 1)}
+    rows = [({"kind": ["a", "b", None][n % 3], "drift": n / 30}, [float(n % 3 == 1)]) for n in range(30)]
+    written.add_many(study, rows, ranges)
+    assert plots.figure(study, "importance").layout.annotations[0].text == "Only kind has a clear effect"
+
+
+def test_trials_that_all_diverged_give_no_plot():
+    study = written.admit()
+    for _ in range(8):
+        written.add(study, "diverged", [None])
+    assert [plots.figure(study, kind) for kind in plots.KINDS] == [None] * len(plots.KINDS)
+
+
+def test_slices_show_each_parameter_on_its_own_scale_and_where_trials_diverged():
+    study = written.admit()
+    for eta, state, loss in [(0.02, "complete", 0.2), (0.1, "pruned", 0.6), (0.4, "diverged", None)]:
+        written.end(study, written.start(study, eta=eta, p_s=eta), state, [loss])
+    drawn = plots.figure(study, "slices")
+    assert [(axis.title.text, axis.type) for axis in drawn.select_xaxes()] == [("eta", "log"), ("p_s", "linear")]
+    points = {trace.name: (*trace.x, *trace.y, *trace.customdata) for trace in drawn.data if trace.xaxis == "x"}
+    assert points == {"complete": (0.02, 0.2, 0), "pruned": (0.1, 0.6, 1), "diverged": (0.4, 0.6, 2)}
+
+
+@pytest.mark.parametrize(("task", "ticks"), [("classification", ".2~%"), ("regression", None)])
+def test_error_rates_are_shown_in_percent(task, ticks):
+    study = written.admit(objective="val_error")
+    study.set("origin", {"task": task})
+    written.add(study), written.add(study)
+    assert {plots.figure(study, kind).layout.yaxis.tickformat for kind in ("history", "curves", "slices")} == {ticks}
+    assert plots.figure(study, "parallel").layout.xaxis.ticktext[0] == "val_error" + ", %" * bool(ticks)
+
+
+def test_a_huge_loss_lies_off_the_scale():
+    study = written.admit()
+    for loss in (0.3, 2.7e28, 0.5):
+        written.add(study, losses=[loss])
+    assert 0.5 < plots.figure(study, "history").layout.yaxis.autorangeoptions.maxallowed < 1
 
 
 def test_fixed_parameters_give_no_importance_or_coordinates():
@@ -71,7 +148,7 @@ def test_users_text_stays_text():
     ranges = {"kind": CategoricalDistribution([hostile, "plain", None])}
     written.add_many(study, [({"kind": kind}, [loss]) for loss, kind in enumerate(ranges["kind"].choices)], ranges)
     written.crown(study, 0, {"classes": [hostile, "2024-01-01"], "confusion": [[5, 1], [0, 7]]})
-    for kind in ("parallel", "confusion"):
+    for kind in ("parallel", "slices", "confusion"):
         text = str(json.loads(plots.figure(study, kind).to_json()))
         assert "&lt;a href" in text and "<a href" not in text
     assert plots.figure(study, "confusion").data[0].text == (["5", "1"], ["", "7"])

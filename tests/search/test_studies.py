@@ -14,9 +14,12 @@ from optuna.storages.journal import JournalFileBackend
 
 from paceline.search.driver.lease import Lease, LeaseLost, await_vacancy
 from paceline.search.errors import Conflict, redact
+from paceline.search.results.summary import summarise
 from paceline.search.storage.record import FORMAT
 from paceline.search.storage.status import LEASE, DriverProcess, Status
 from paceline.search.studies import Studies, UnknownStudy
+from tests.processes import until
+from tests.search import written
 from tests.search.simulation import Simulation, spec_of
 
 
@@ -136,3 +139,60 @@ def test_study_whose_lease_ran_out_reads_as_interrupted_with_no_trial_running():
 @pytest.mark.parametrize("text", ["postgresql://ada:s3cr@t@db/x failed", "host=db password=s3cr@t user=ada"])
 def test_passwords_are_hidden(text):
     assert "s3cr" not in redact(text) and "db" in redact(text)
+
+
+@pytest.mark.parametrize(
+    ("budget", "cut", "ending"),
+    [
+        ({"trials": 3, "time": 60, "target": 0.1}, {}, "trials"),
+        ({"trials": 9, "time": 60}, {"search": 60}, "time"),
+        ({"trials": 9, "target": 0.3}, {}, "target"),
+        ({"trials": 9, "time": 90}, {"search": 60}, "space"),
+    ],
+)
+def test_a_finished_study_says_what_ended_it(budget, cut, ending):
+    study = written.admit(budget=budget)
+    study.set("out_of_time", cut)
+    for _ in range(3):
+        written.add(study)
+    for state, expected in [("stopped", None), ("finished", ending)]:
+        written.set_state(study, state)
+        assert summarise(study).ended_by == expected
+
+
+def test_a_study_whose_trials_all_diverged_points_at_eta_unless_it_was_cut_short():
+    study = written.admit(budget={"trials": 2})
+    for eta in (0.4, 0.3):
+        written.end(study, written.start(study, eta=eta), "diverged", [None])
+    study.set_status(Status(state="failed", progress=0.04))
+    summary = summarise(study)
+    assert summary.divergence.startswith("every trial diverged, even with eta at 0.3.") and summary.progress == 1
+    written.start(study)
+    assert summarise(study).divergence is None
+
+
+def test_an_extended_study_tells_its_best_run_from_the_winner_whose_model_it_holds():
+    study = written.admit(budget={"trials": 2})
+    written.add(study, losses=[0.2]), written.add(study, losses=[0.3])
+    written.crown(study, 1, {})
+    study.set_status(Status(state="finished", progress=1))
+    summary = summarise(study)
+    assert (summary.winner.number, summary.best_run.number, summary.earlier_winner) == (1, 0, None)
+
+    written.admit(budget={"trials": 6})
+    written.add(study, losses=[0.1])
+    study.set_status(study.status().ended("stopped"))
+    summary = summarise(study)
+    assert (summary.winner, summary.best.number, summary.progress) == (None, 2, 0.5)
+    assert (summary.earlier_winner.number, summary.earlier_winner.test_error.mean) == (1, 0.1)
+
+
+def test_a_lease_publishes_running_curves_as_they_grow(monkeypatch):
+    monkeypatch.setattr("paceline.search.driver.lease.CURVES_EVERY", 0.01)
+    study, rows = written.admit(), [{"val_loss": 0.5, "parameters": 9}]
+    lease = Lease(study, threading.Event())
+    lease.update(curves={3: rows, 4: []})
+    until(lambda: study.live_curves() == {3: {"val_loss": [0.5]}})
+    rows.append({"val_loss": float("nan")})
+    until(lambda: study.live_curves() == {3: {"val_loss": [0.5, None]}})
+    lease.end("stopped")

@@ -67,6 +67,51 @@ def test_a_stopped_study_leaves_no_run_open_and_a_resumed_trial_keeps_its_run(cl
     assert assert_agree(client, study)[1][0].info.run_id == run.info.run_id
 
 
+@pytest.mark.parametrize("restarted", [False, True])
+def test_a_running_curve_arrives_in_batches_and_each_point_once(client, monkeypatch, restarted):
+    monkeypatch.setattr("paceline.search.tracking.mirror.CURVE_PAUSE", 0)
+    study = written.admit()
+    written.set_state(study, "running")
+    mirror, number = Mirror(study), written.start(study)
+    for losses in ([0.9], [0.9, 0.6, 0.5]):
+        study.set_live_curves({number: {"val_loss": losses}})
+        catch_up(Mirror(study) if restarted else mirror)
+        history = client.get_metric_history(trial_run_id(study, number), "val_loss")
+        assert sorted((point.step, point.value) for point in history) == list(enumerate(losses, 1))
+    written.end(study, number, losses=[0.9, 0.6, 0.5, 0.4])
+    catch_up(Mirror(study) if restarted else mirror)
+    assert_agree(client, study)
+
+
+def test_the_winner_is_told_from_the_best_single_run(client, monkeypatch):
+    monkeypatch.setattr("paceline.search.tracking.winner.register", lambda *_: None)
+    study = written.admit(budget={"trials": 2})
+    written.add(study, losses=[0.2]), written.add(study, losses=[0.3])
+    written.crown(study, 1, {})
+    written.set_state(study, "finished")
+    catch_up(Mirror(study))
+    parent = assert_agree(client, study)[0].data
+    expected = {"best_trial": "0", "winner": "1", "ended_by": "trials", "model": "the seeds of trial 1"}
+    assert {name: parent.tags[f"paceline.{name}"] for name in expected} == expected
+    assert parent.metrics.items() >= {"best_val_loss": 0.2, "winner_val_loss": 0.3, "confirmed_val_loss": 0.1}.items()
+
+
+def test_a_trials_files_are_copied_to_its_run_once_it_has_ended(client):
+    study = written.admit()
+    written.set_state(study, "running")
+    written.add(study)
+    mirror, number = Mirror(study), written.start(study)
+    for text in ("begun", "ended"):
+        (study.store / "trials" / "1").put("output.txt", text.encode())
+        (study.store / "trials" / "1").put("figures/a.txt", b"a")
+        if text == "ended":
+            written.end(study, number)
+        catch_up(mirror)
+    without, run = assert_agree(client, study)[1]
+    assert (artifact(client, run, "output.txt"), artifact(client, run, "figures/a.txt")) == ("ended", "a")
+    assert client.list_artifacts(without.info.run_id) == [] and Mirror(study).update()
+
+
 def test_open_runs_are_closed_before_any_backlog_is_written(client):
     study = written.admit()
     written.set_state(study, "running")
