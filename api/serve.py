@@ -65,7 +65,8 @@ def serve(host: str, port: int) -> int:
 
 
 def _run(listener: socket.socket, host: str, token: str, studies: Studies, servers: Servers) -> int:
-    service = Service(studies, servers.jobs, servers.mlflow_url, sees_data_folder=servers.head is not None)
+    local = servers.head is not None
+    service = Service(studies, servers.jobs, servers.mlflow_url, sees_data_folder=local, trains_here=local)
     server = _Server(service, servers, token)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)

@@ -5,11 +5,12 @@ MLflow trusts any page on any port of localhost, and its assistant can run comma
 
 import os
 import threading
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import uvicorn
 from starlette.datastructures import Headers
-from starlette.responses import PlainTextResponse
+from starlette.responses import HTMLResponse, PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from paceline.api.embedded.resident import reside
@@ -20,13 +21,18 @@ from paceline.search.tracking import tracking_uri
 
 PORT = 5000
 _CLOSED = ("/mlflow/assistant", "/gateway")
+# MLflow's page keeps these in the browser. Left unset, it opens its GenAI view and the panel of its assistant.
+_FIRST_VISIT = """<script>
+localStorage["mlflow.workflowType_v1"] ??= '"machine_learning"';
+localStorage["mlflow.assistant.fab.autoOpenedOnFirstLoad_v1"] = "true";
+</script>"""
 
 
 class OwnPagesOnly:
     """MLflow itself checks the Host header, which stops a site that points its name at loopback."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, page: str) -> None:
+        self._app, self._page = app, page.replace("</head>", f"{_FIRST_VISIT}</head>")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan":
@@ -34,6 +40,8 @@ class OwnPagesOnly:
             foreign = "origin" in headers and urlsplit(headers["origin"]).netloc != headers.get("host")
             if foreign or any(part in scope["path"] and "/artifacts/" not in scope["path"] for part in _CLOSED):
                 return await PlainTextResponse("Refused by paceline", 403)(scope, receive, send)
+            if scope["path"] == "/":
+                return await HTMLResponse(self._page, headers={"X-Frame-Options": "SAMEORIGIN"})(scope, receive, send)
         await self._app(scope, receive, send)
 
 
@@ -51,7 +59,7 @@ def main() -> None:
     # Announced at once: requests wait on the socket while MLflow is imported.
     threading.Thread(target=leave_when_unneeded, daemon=True).start()
     os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
-    from mlflow.server import constants
+    from mlflow.server import app, constants
 
     from paceline.search.tracking.client import connect
 
@@ -60,7 +68,8 @@ def main() -> None:
     os.environ[constants.ARTIFACT_ROOT_ENV_VAR] = str(home() / "mlruns")
     from mlflow.server.fastapi_app import create_fastapi_app
 
-    config = uvicorn.Config(OwnPagesOnly(create_fastapi_app()), log_level="warning", timeout_graceful_shutdown=2)
+    page = Path(app.static_folder or "", "index.html").read_text(encoding="utf-8")
+    config = uvicorn.Config(OwnPagesOnly(create_fastapi_app(), page), log_level="warning", timeout_graceful_shutdown=2)
     uvicorn.Server(config).run([listener])
 
 

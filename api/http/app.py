@@ -1,11 +1,10 @@
 """Puts the routes, the page and the guard together."""
 
 from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
 from fastapi.responses import FileResponse, PlainTextResponse
 from fastapi.staticfiles import StaticFiles
@@ -75,11 +74,11 @@ def create_app(service: Service, token: str) -> FastAPI:
     async def page() -> FileResponse:
         return FileResponse(PAGE / "index.html")
 
+    plotly_files = StaticFiles(packages=[("plotly", "package_data")])
+
     @app.get("/static/plotly.js", include_in_schema=False)
-    async def plotly() -> FileResponse:
-        package = find_spec("plotly")
-        assert package and package.origin
-        return FileResponse(Path(package.origin).parent / "package_data/plotly.min.js")
+    async def plotly(request: Request) -> Response:
+        return await plotly_files.get_response("plotly.min.js", request.scope)  # 304 lets a browser keep it compiled
 
     app.mount("/static", StaticFiles(directory=PAGE), name="static")
     answer_errors(app)

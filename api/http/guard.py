@@ -6,6 +6,7 @@ other sites, whereas only a script of the page's own origin can add this header.
 
 import hmac
 import os
+import re
 import secrets
 from pathlib import Path
 
@@ -61,7 +62,7 @@ class Guard:
             cause = "send the service's token as `Authorization: Bearer TOKEN`"
             return await refusal(401, cause, headers={"WWW-Authenticate": "Bearer"})(scope, receive, send)
 
-        upload = scope["path"] == "/datasets"
+        upload = re.fullmatch(r"/datasets|/studies/[^/]+/predict", scope["path"])
         left = MAX_UPLOAD + _MULTIPART_FRAMING if upload else MAX_BYTES
         excess = f"the request is larger than {f'{MAX_UPLOAD >> 20} MiB' if upload else f'{MAX_BYTES >> 10} KiB'}"
         if int(headers.get("content-length", 0)) > left:

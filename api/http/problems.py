@@ -33,10 +33,18 @@ def refusals(*statuses: int) -> dict[int | str, dict[str, Any]]:
     return {status: {"model": Refusal, "description": MEANINGS[status]} for status in statuses}
 
 
+def readable(message: str) -> str:
+    """Without passwords, or the temporary folder in which this or another machine read an upload."""
+    return re.sub(r"(?<![^\s'\"(])(/[^/\s]+)+/tmp\w{8}/", "", redact(message))
+
+
 def refusal(
     status: int, detail: str, problems: Iterable[tuple[str, str]] = (), headers: Mapping[str, str] | None = None
 ) -> Response:
-    body = {"detail": redact(detail), "problems": [{"field": field, "cause": redact(why)} for field, why in problems]}
+    body = {
+        "detail": readable(detail),
+        "problems": [{"field": field, "cause": readable(why)} for field, why in problems],
+    }
     # ASCII, because a message may quote input that is not valid Unicode.
     return Response(json.dumps(body), status, headers, "application/json")
 

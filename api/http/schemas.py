@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, JsonValue
 
 from paceline.search.results.summary import Summary
 from paceline.search.spec.study_spec import Budget, Range, Section
@@ -33,8 +33,9 @@ class Resumption(Section):
 
 
 class ServedSummary(Summary):
-    """What `paceline show --json` prints, and a link. Errors are fractions, or RMSE where `task` is regression."""
+    """What `paceline show --json` prints, a name and a link. Errors are fractions, or a regression's RMSE."""
 
+    data_name: str | None = Field(description="An upload's file name, or else the data as the spec gives it")
     mlflow_url: str | None = Field(description="The study's parent run in the MLflow UI")
 
 
@@ -55,7 +56,9 @@ class TrialRow(BaseModel):
 
 
 class TrialDetail(TrialRow):
-    curve: dict[str, list[float | None]] = Field(description="By metric, from epoch 1, once the trial has ended")
+    curve: dict[str, list[float | None]] = Field(
+        description="By metric, from epoch 1. A running trial's is seconds old"
+    )
     mlflow_url: str | None = Field(description="Its run in the MLflow UI")
 
 
@@ -70,6 +73,42 @@ class Upload(BaseModel):
     path: str = Field(description="What a spec gives as `data.path`", examples=["upload:3f9a1c0b7d2e4f6a8b5c9d0e"])
     name: str = Field(examples=["iris.csv"])
     bytes: int
+
+
+class DraftRequest(Section):
+    text: str = Field("", description="A spec as YAML or JSON. If empty, a file gets the default model and ranges")
+    name: str | None = Field(None, description="Replaces its name")
+    suggest_name: bool = Field(False, description="Gives it a free name, after its upload if it has one")
+    data: dict[str, JsonValue] | None = Field(
+        None, description="Keys of its `data` to replace. Null removes one", examples=[{"label": "species"}]
+    )
+
+
+class TableColumn(BaseModel):
+    name: str = Field(description="Its number, in a table without a header")
+    cells: list[str] = Field(description="Of the first rows")
+    taken_for: str | None = Field(None, examples=["label", "category, of 3", "left out: it numbers the rows"])
+
+
+class Draft(BaseModel):
+    text: str | None = Field(None, description="The spec after the changes. Null if it could not be parsed")
+    problem: str | None = Field(None, description="Why it could not start")
+    name: str = ""
+    model: str = ""
+    data: dict[str, Any] | None = Field(None, description="As given, for your own files")
+    data_name: str | None = None
+    columns: list[TableColumn] = []
+    labels: list[str] = Field([], description="The values that `data.label` can take")
+    label: str = Field("", description="The columns that were taken for the label")
+    task: str | None = None
+    rows: dict[str, int] = Field({}, description="By split")
+    notes: list[str] = []
+    spec: dict[str, Any] | None = Field(None, description="As it would be stored")
+    completed: str | None = Field(None, description="The same as YAML")
+
+
+class Forecast(BaseModel):
+    seconds: float | None = Field(description="Null where the service cannot time it", examples=[45])
 
 
 class InstalledModel(BaseModel):

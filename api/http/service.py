@@ -12,9 +12,18 @@ from paceline.search.studies import Studies
 
 
 class Service:
-    def __init__(self, studies: Studies, jobs: RayJobs, mlflow_url: str | None, *, sees_data_folder: bool) -> None:
+    def __init__(
+        self,
+        studies: Studies,
+        jobs: RayJobs,
+        mlflow_url: str | None,
+        *,
+        sees_data_folder: bool,
+        trains_here: bool = False,
+    ) -> None:
         """`mlflow_url` is where a browser finds the MLflow UI. A service on its own node may lack the data folder."""
         self.studies, self.mlflow_url, self.sees_data_folder = studies, mlflow_url, sees_data_folder
+        self.trains_here = trains_here
         self.dispatcher = Dispatcher(studies, jobs)
         self.snapshots = Snapshots(studies, mlflow_url)
         self.closing = threading.Event()

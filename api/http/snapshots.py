@@ -3,27 +3,26 @@
 import asyncio
 import json
 import re
-import threading
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
+from paceline.api.http.problems import readable
 from paceline.api.http.recent import Recent
 from paceline.api.http.schemas import ServedSummary
 from paceline.api.http.table import ordered, row
+from paceline.api.http.uploads import data_name
 from paceline.models.errors import InputError
 from paceline.search import plots
-from paceline.search.errors import redact
 from paceline.search.results.summary import summarise
 from paceline.search.spec.study_spec import NAME
+from paceline.search.storage.file_store import Store
 from paceline.search.storage.record import MirrorState
 from paceline.search.storage.trials import Trial
-from paceline.search.studies import Studies, Study, UnknownStudy
+from paceline.search.studies import Curve, Studies, Study, UnknownStudy
 
 LIFE = 0.5  # seconds
 PLOT_SHARE = 0.05  # of a core, at most, goes into redrawing one plot of a running study
-
-_DRAWING = threading.Lock()  # plots change Python's warning filters, which all threads share
 
 
 class Snapshot:
@@ -37,10 +36,21 @@ class Snapshot:
             if summary.state == state:
                 break
         self.active = state in ("queued", "running")
-        fields = dict(summary) | {"reason": summary.reason and redact(summary.reason)}
-        self.summary = ServedSummary(**fields, mlflow_url=self.run_url((summary.mlflow or MirrorState()).run_id))
+        messages = {"reason": summary.reason and readable(summary.reason), "notes": [*map(readable, summary.notes)]}
+        self.summary = ServedSummary(
+            **dict(summary) | messages,
+            data_name=data_name(Store(study.store.root), study.spec),
+            mlflow_url=self.run_url((summary.mlflow or MirrorState()).run_id),
+        )
         self.body = json.dumps(self.summary.model_dump()).encode()
         self.select = lru_cache(16)(partial(_select, self.trials))
+
+    @cached_property
+    def _live_curves(self) -> dict[int, Curve]:
+        return self.study.live_curves()
+
+    def curve(self, trial: Trial) -> Curve:
+        return trial.curve if trial.finished else self._live_curves.get(trial.number, {})
 
     def row_json(self, trial: Trial) -> str:
         if not trial.finished:
@@ -106,10 +116,8 @@ class Snapshots:
     def _draw(self, name: str, kind: str, last: tuple[Any, bytes] | None) -> tuple[Any, bytes]:
         study = self._studies.get(name)
         record, trials = study.record(), study.trials()
-        steps = sum(trial.finished + len(trial.rungs) for trial in trials)
+        steps = sum(trial.finished + (kind == "curves") * trial.epochs for trial in trials)
         shown = record.identity, record.result, len(trials), steps
         if last and last[0] == shown:
             return last
-        with _DRAWING:
-            figure = plots.figure(study, kind)
-        return shown, figure.to_json().encode() if figure is not None else b"null"
+        return shown, json.dumps(plots.drawing(study, kind, trials)).encode()

@@ -1,12 +1,10 @@
 """A study's trials as a table: sorted, as JSON rows and as CSV."""
 
-import csv
-import io
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-from paceline.api.cells import inert
+from paceline.api.cells import csv_lines
 from paceline.api.http.schemas import TrialRow
 from paceline.models.errors import nearest
 from paceline.search.spec.study_spec import SpecError
@@ -52,17 +50,11 @@ def ordered(trials: list[Trial], sort: str) -> list[Trial]:
 
 def as_csv(trials: list[Trial], header: list[str]) -> Iterator[bytes]:
     readers = [(_reader(column), column in ("started", "ended")) for column in header]
-    yield _lines([header])
+    yield csv_lines([header])
     for start in range(0, len(trials), _CSV_CHUNK):
         chunk = trials[start : start + _CSV_CHUNK]
-        yield _lines([[_date(read(t)) if is_time else read(t) for read, is_time in readers] for t in chunk])
+        yield csv_lines([[_date(read(t)) if is_time else read(t) for read, is_time in readers] for t in chunk])
 
 
 def _date(unix: float | None) -> str | None:
     return None if unix is None else datetime.fromtimestamp(unix, UTC).isoformat(timespec="milliseconds")
-
-
-def _lines(rows: list[list[Any]]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text).writerows(map(inert, cells) for cells in rows)
-    return text.getvalue().encode(errors="replace")

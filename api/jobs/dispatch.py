@@ -15,6 +15,8 @@ from paceline.api.jobs.ray_jobs import STOP_WAIT, ClusterError, Job, RayJobs
 from paceline.models.errors import InputError
 from paceline.models.home import home
 from paceline.search.errors import Conflict, redact
+from paceline.search.results.endings import limit_reached
+from paceline.search.results.summary import summarise
 from paceline.search.spec.changes import extends
 from paceline.search.spec.study_spec import StudySpec, parse_spec
 from paceline.search.storage.record import Ticket
@@ -40,14 +42,17 @@ class Dispatcher:
         self._writing = threading.RLock()  # never held while Ray is being asked
         self.changed = threading.Event()
 
-    def start(self, spec: StudySpec) -> None:
-        """Queues a new study. A repeat changes nothing."""
+    def start(self, spec: StudySpec, only_new: bool = False) -> None:
+        """Queues a new study, or one in the place of a void one. A repeat changes nothing."""
         with self._writing:
             with suppress(UnknownStudy):
-                if extends(self._studies.get(spec.name).spec, spec):
-                    raise Conflict(f"study {spec.name} exists. To extend it, POST to /studies/{spec.name}/resume")
+                if not (stored := self._studies.get(spec.name)).is_void():
+                    if only_new:
+                        raise Conflict(f"name: study {spec.name} exists. Choose another name, or resume that study")
+                    if extends(stored.spec, spec):
+                        raise Conflict(f"study {spec.name} exists. To extend it, POST to /studies/{spec.name}/resume")
             study = self._studies.admit(spec)
-            if not study.record().job and is_waiting(study.status()):
+            if study.is_void() or (not study.record().job and is_waiting(study.status())):
                 self._enqueue(study)
 
     def resume(self, study: Study, changes: dict[str, Any]) -> None:
@@ -59,8 +64,8 @@ class Dispatcher:
                 if raised:
                     raise Conflict(f"study {study.name} is {state}; stop it before extending it")
                 return
-            if state == "finished" and not raised:
-                raise Conflict(f"study {study.name} has spent its budget; resume it with a larger one")
+            if futility := _futility(study, spec):
+                raise Conflict(f"study {study.name} would try nothing new, since {futility}")
             self._enqueue(self._studies.admit(spec))
 
     def stop(self, study: Study) -> None:
@@ -71,6 +76,7 @@ class Dispatcher:
             self._end_job(ticket)
 
     def delete(self, study: Study) -> None:
+        study.check_unneeded()
         if not study.status().driven:
             self.stop(study)
             self._end_job(study.record().job)  # or it would write the study again
@@ -192,6 +198,25 @@ class Dispatcher:
 
     def _job_log(self, ticket: Ticket) -> str:
         return self._jobs.hide_token(redact(self._jobs.logs(ticket.id)[-LOG_CHARACTERS:]))
+
+
+def _futility(study: Study, spec: StudySpec) -> str | None:
+    """Why resuming the study with this spec would train nothing."""
+    record, trials, budget = study.record(), study.trials(), spec.budget
+    summary, limit = summarise(study, trials), limit_reached(spec, record, trials)
+    if summary.divergence and (limit or spec == study.spec):
+        return summary.divergence
+    more_seeds = budget.time != study.spec.budget.time and record.out_of_time.keys() - {"search"}
+    if not summary.ended_by or more_seeds:
+        return None
+    if summary.ended_by == "space" and not (limit or summary.skipped) and spec.params == study.spec.params:
+        return "no settings are left to try; widen its ranges"
+    return {
+        "target": f"it has met its target of {budget.target}; make budget.target harder, or remove it",
+        "trials": f"it has spent its budget of {budget.trials} trials; raise budget.trials",
+        "time": "it has spent its budget of time; raise budget.time",
+        None: None,
+    }[limit]
 
 
 def _cause(job: Job) -> str:

@@ -15,9 +15,14 @@ export class Refusal extends Error {
   }
 }
 
+const SILENCE = "The service does not answer";
+
+/** A refusal with no status means that the service was out of reach. Its alert goes once the service is back. */
 export async function request(path, options = {}) {
   const headers = { Authorization: `Bearer ${token.get()}`, ...options.headers };
-  const response = await fetch(path, { ...options, headers });
+  const response = await fetch(path, { ...options, headers }).catch(() => null);
+  if (!response || response.status === 502 || response.status === 504) throw new Refusal(null, SILENCE);
+  document.querySelectorAll(".alert.passing").forEach((box) => (box.hidden = true));
   if (response.ok) return response;
   if (response.status === 401 && !options.headers?.Authorization) {
     token.clear();
@@ -34,8 +39,14 @@ export async function post(path, body, type = "application/json") {
   return (await request(path, { method: "POST", body, headers })).json();
 }
 
-export async function download(path, filename) {
-  const href = URL.createObjectURL(await (await request(path)).blob());
+export function withFile(file) {
+  const body = new FormData();
+  body.append("file", file);
+  return body;
+}
+
+export async function download(path, filename, options) {
+  const href = URL.createObjectURL(await (await request(path, options)).blob());
   Object.assign(document.createElement("a"), { href, download: filename }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
@@ -58,7 +69,7 @@ export function poll(signal, step) {
         seconds = await step();
         banner.hidden = true;
       } catch (error) {
-        const cause = error instanceof Refusal ? error.message : "The service does not answer";
+        const cause = error instanceof Refusal ? error.message : SILENCE;
         banner.textContent = `${cause}. Trying again…`;
         banner.hidden = signal.aborted;
         console.error(error);

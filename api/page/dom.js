@@ -17,12 +17,20 @@ const present = (children) => children.flat(Infinity).filter((child) => child !=
 
 const shown = new WeakMap();
 
-/** Refills an element only if its data changed, which keeps the reader's selection and focus. */
+const CONTROLS = "a, button, input, select";
+
+/** Refills an element only if its data changed. The focus goes to the control of the same name, or else place. */
 export function fill(element, data, render) {
   const key = JSON.stringify(data);
   if (shown.get(element) === key) return;
   shown.set(element, key);
+  const focused = document.activeElement;
+  const place = [...element.querySelectorAll(CONTROLS)].indexOf(focused);
   element.replaceChildren(...present([render(data)]));
+  if (place < 0) return;
+  const controls = [...element.querySelectorAll(CONTROLS)];
+  const namesake = controls.find((control) => control.textContent === focused.textContent);
+  (namesake ?? controls[place] ?? controls.at(-1))?.focus({ preventScroll: true });
 }
 
 export const pill = (state) => h(`span.pill.${state}`, null, state);
@@ -38,11 +46,13 @@ export function facts(pairs) {
   return h("dl.facts", null, rows);
 }
 
+/** One at a time. The second click of a double click lands on the backdrop, and must not close it. */
 export function modal(title, ...children) {
+  document.querySelector("dialog[open]")?.close();
   const close = h("button.plain", { ariaLabel: "Close", onclick: () => dialog.close() }, "✕");
   const body = h("div", null, h("header", null, h("h2", null, title), close), children);
   const dialog = h("dialog", { onclose: () => dialog.remove() }, body);
-  dialog.onmousedown = (event) => event.target === dialog && dialog.close();
+  dialog.onmousedown = (event) => event.target === dialog && event.detail < 2 && dialog.close();
   document.getElementById("view").append(dialog);
   dialog.showModal();
   return dialog;
@@ -50,19 +60,40 @@ export function modal(title, ...children) {
 
 export const alertBox = () => h("p.alert", { role: "alert", hidden: true });
 
-/** A handler that runs `work` with its control disabled, and shows a refusal in `box`. */
+export function warn(box, error) {
+  Object.assign(box, { textContent: error?.message ?? "", hidden: !error });
+  box.classList.toggle("passing", error?.status === null);
+}
+
+/** A handler that runs `work` once at a time, and shows a refusal in `box`. Disabling would take the focus away. */
 export function attempt(box, work) {
   return async (event) => {
     event.preventDefault();
     const control = event.submitter ?? event.currentTarget;
-    control.disabled = box.hidden = true;
+    if (control.ariaBusy) return;
+    control.ariaBusy = box.hidden = true;
     try {
       await work();
     } catch (error) {
-      box.textContent = error.message;
-      box.hidden = false;
+      warn(box, error);
     } finally {
-      control.disabled = false;
+      control.ariaBusy = null;
     }
   };
 }
+
+/** A place to drop or choose a file. The input is emptied, so that it never shows a file that is not in use. */
+export function dropZone(label, onFile) {
+  const onchange = () => {
+    const [file] = input.files;
+    input.value = "";
+    if (file) onFile(file);
+  };
+  const input = h("input", { type: "file", title: "", onchange });
+  return h("label.drop", null, label, input);
+}
+
+export const options = (values) => values.map((value) => h("option", { value }, value));
+
+export const table = (kind, headings, rows) =>
+  h(kind, null, h("thead", null, h("tr", null, headings)), h("tbody", null, rows.map((cells) => h("tr", null, cells))));

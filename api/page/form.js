@@ -1,100 +1,149 @@
-import { get, post } from "./api.js";
-import { alertBox, attempt, h } from "./dom.js";
+// The form holds one thing, the text of a spec. The service applies each control's change to it, and all that is shown
+// comes from the service's reading of that text, so the study that starts is the one on the screen.
 
-const line = (key) => new RegExp(`^${key}:.*(\\n[ \\t]+.*)*`, "m");
-const read = (text, key) => text.match(new RegExp(`^${key}: *"?([^"#\\s]*)`, "m"))?.[1];
-const write = (text, key, value) =>
-  line(key).test(text) ? text.replace(line(key), () => `${key}: ${value}`) : `${key}: ${value}\n${text}`;
+import { get, poll, post, withFile } from "./api.js";
+import { alertBox, attempt, dropZone, fill, h, options, warn } from "./dom.js";
+import { firstRows, parameters, plan } from "./preview.js";
 
-/** JSON is valid YAML, so only the top two levels need laying out. */
-function asYaml(spec) {
-  const isEmpty = (value) => value === null || (typeof value === "object" && !Object.keys(value).length);
-  const isUnset = (key, value) => isEmpty(value) && /^(step|when|trials|time|target|workers|threads|cohort)$/.test(key);
-  const flow = (value) => JSON.stringify(value, (key, inner) => (isUnset(key, inner) ? undefined : inner));
-  const entry = ([key, value]) => `${key}: ${flow(value)}\n`;
-  const params = Object.entries(spec.params).map((pair) => `  ${entry(pair)}`);
-  return Object.entries(spec)
-    .filter(([key, value]) => key === "confirm" || !isEmpty(value))
-    .map((pair) => (pair[0] === "params" ? `params:\n${params.join("")}` : entry(pair)))
-    .join("");
-}
+const KEY = "paceline-drafts";
+const OWN = "defaults for your file";
+const TASKS = ["classification", "regression", "multilabel"];
+const TYPING = 400; // milliseconds without a key, after which the draft is checked
 
-function parameters(model) {
-  if (!model) return h("p.empty", null, "The spec names no installed model.");
-  if (model.error) return h("p.alert", null, model.error);
-  const row = ([name, schema]) =>
-    h(
-      "tr",
-      null,
-      h("td", null, h("code", null, name)),
-      h("td", null, String(schema.default ?? "")),
-      h("td.muted.wrap", null, schema.description ?? schema.enum?.join(", ")),
-    );
-  const head = h("tr", null, ["Parameter", "Default", ""].map((text) => h("th", null, text)));
-  return h("table", null, h("thead", null, head), h("tbody", null, Object.entries(model.params).map(row)));
-}
-
-/** With `original`, the form starts from that study's spec. */
+/** With `original`, the form starts from that study's spec. Each starting point keeps its own draft in this tab. */
 export function formView(original, signal) {
-  let presets, models, taken;
+  const saved = JSON.parse(sessionStorage.getItem(KEY)) ?? { source: OWN, drafts: {} };
+  let sources, models, answer, uploading, refused, timer, timing;
+  let edits = 0;
+  const times = new Map();
+  const draft = () => (saved.drafts[saved.source] ??= { text: sources[saved.source], changes: {} });
+  const save = () => sessionStorage.setItem(KEY, JSON.stringify(saved));
+
   const box = alertBox();
-  const preset = h("select", { onchange: () => load(presets[preset.value]) });
-  const name = h("input", { required: true, maxLength: 63, oninput: () => edit("name", JSON.stringify(name.value)) });
-  const spec = h("textarea", { rows: 22, spellcheck: false, required: true, oninput: reflect });
-  const file = h("input", { type: "file", onchange: attempt(box, upload) });
-  const reference = h("section.card.flush.scroll");
+  const [about, status, rows, summary, reference] = [h("p.note"), h("p", { role: "status" }), h("div"), h("div.stack"), h("div.scroll")];
+  const source = h("select", { onchange: () => ((saved.source = source.value), change(answer?.data?.path && { data: answer.data })) });
+  const name = h("input", { maxLength: 63, oninput: () => ((draft().named = true), change({ name: name.value }, TYPING)) });
+  const label = h("select", { onchange: () => change({ data: { label: label.value, task: null } }) });
+  const task = h("select", { onchange: () => change({ data: { task: task.value || null } }) });
+  const onSpec = () => (Object.assign(draft(), { text: spec.value, typed: true, named: true }), change({}, TYPING));
+  const spec = h("textarea", { rows: 20, spellcheck: false, oninput: onSpec });
+  const choices = h("div.row", { hidden: true }, h("label", null, "Label", label), h("label", null, "Task", task));
 
-  function edit(key, value) {
-    spec.value = write(spec.value, key, value);
+  function change(changes, delay = 0) {
+    const waiting = draft().changes;
+    draft().changes = { ...waiting, ...changes, data: changes?.data ? { ...waiting.data, ...changes.data } : waiting.data };
+    edits++;
+    save();
+    clearTimeout(timer);
+    timer = setTimeout(checkNow, delay);
   }
 
-  function reflect() {
-    name.value = read(spec.value, "name") ?? "";
-    reference.replaceChildren(parameters(models.find((model) => model.name === (read(spec.value, "model") ?? "sresnet"))));
+  async function check() {
+    const [mine, own] = [edits, draft()];
+    const latest = await post("drafts", JSON.stringify({ text: own.text, ...own.changes, suggest_name: !own.named }));
+    if (mine !== edits || signal.aborted) return false;
+    answer = latest;
+    if (answer.text != null) Object.assign(own, { text: answer.text, changes: {} });
+    save();
+    show();
+    return true;
   }
 
-  function load(text) {
-    const stem = read(text, "name");
-    let free = stem;
-    for (let count = 2; taken.has(free); count++) free = `${stem}-${count}`;
-    spec.value = free === stem ? text : write(text, "name", free);
-    reflect();
+  function show() {
+    const { columns, data, data_name, labels, problem } = answer;
+    const text = draft().typed ? draft().text : (answer.completed ?? draft().text);
+    if (spec.value !== text) spec.value = text;
+    if (answer.text != null && name.value !== answer.name) name.value = answer.name;
+    about.textContent = sources[saved.source].match(/^# (.*)/)?.[1] ?? "";
+    const dismiss = h("button.plain.link", { type: "button", onclick: () => ((refused = null), show()) }, "Go on without it");
+    if (!uploading) status.replaceChildren(...(refused ? [`${refused.name} was refused. `, dismiss] : data_name ? ["Data: ", h("b", null, data_name)] : []));
+    choices.hidden = !data?.path;
+    label.parentElement.hidden = !columns.length;
+    const picked = [data?.label ?? answer.label].flat().join(", ");
+    fill(label, [labels, picked], () => [!labels.includes(picked) && h("option", { value: picked, disabled: true }, picked || "Pick the column to predict"), options(labels)]);
+    fill(task, [answer.task, data?.task], () => [h("option", { value: "" }, `automatic${answer.task && !data?.task ? `: ${answer.task}` : ""}`), options(TASKS)]);
+    [label.value, task.value] = [picked, data?.task ?? ""];
+    fill(rows, { columns }, firstRows);
+    showPlan();
+    fill(reference, answer.spec?.model ?? answer.model, (model) => parameters(models.find((one) => one.name === model)));
+    const unlabelled = columns.length && !picked && /data\.label/.test(problem);
+    warn(box, refused?.error ?? (problem && draft().text && !unlabelled ? new Error(problem) : null));
   }
 
-  async function upload() {
-    if (!file.files.length) return;
-    const form = new FormData();
-    form.append("file", file.files[0]);
-    edit("data", `{path: "${(await post("datasets", form)).path}"}`);
+  /** One request for a time is under way at most, since each trains for seconds. */
+  async function showPlan() {
+    const key = answer.spec && JSON.stringify({ ...answer.spec, name: "any" });
+    fill(summary, [answer, times.get(key), times.has(key)], plan);
+    if (!key || times.has(key) || timing || signal.aborted) return;
+    timing = true;
+    times.set(key, (await post("forecasts", JSON.stringify({ text: key })).catch(() => ({ seconds: null }))).seconds);
+    timing = false;
+    showPlan();
+  }
+
+  async function upload(file) {
+    status.textContent = `Uploading ${file.name}…`;
+    const sent = post("datasets", withFile(file));
+    const mine = (uploading = sent.then(({ path }) => ({ path }), (error) => ({ error })));
+    const { path, error } = await mine;
+    if (uploading !== mine || signal.aborted) return;
+    [uploading, refused] = [null, error && { name: file.name, error }];
+    if (error) return show();
+    status.textContent = `Reading ${file.name}…`;
+    change({ data: { path } });
   }
 
   const onsubmit = attempt(box, async () => {
-    const study = await post("studies", spec.value, "application/yaml");
+    while (uploading) await uploading;
+    if (!(await check()) || refused) return;
+    if (answer.problem) throw new Error(draft().text ? answer.problem : "Drop a file, or start from a preset.");
+    const study = await post("studies?new=true", draft().text, "application/yaml");
+    delete saved.drafts[saved.source];
+    save();
+    edits++;
     if (!signal.aborted) location.hash = `#/studies/${study.name}`;
   });
-  const fields = h(
-    "fieldset",
-    { disabled: true },
-    h("div.row", null, h("label", null, "Preset", preset), h("label", null, "Name", name)),
-    h("label", null, "Spec", spec),
-    h("p.note", null, "A value fixes a parameter. A list, or a range such as {low: 0.01, high: 0.5, log: true}, searches it."),
-    h("label", null, "Your own data (optional)", file),
-    box,
-    h("div", null, h("button.primary", null, "Start study")),
-  );
 
-  Promise.all([get("presets"), get("models"), get("studies")]).then(
-    (answers) => {
-      [presets, models] = answers;
-      taken = new Set(answers[2].map((study) => study.name));
-      const copied = answers[2].find((study) => study.name === original);
-      if (copied) presets = { [`copy of ${original}`]: asYaml(copied.spec), ...presets };
-      preset.append(...Object.keys(presets).map((key) => h("option", null, key)));
-      load(presets[preset.value]);
-      fields.disabled = false;
-    },
-    (error) => Object.assign(box, { textContent: error.message, hidden: false }),
+  // Polled, so that a check which the service missed is made once it is back.
+  let checked;
+  const checkNow = poll(signal, async () => {
+    if (!sources) {
+      const copied = original && get(`studies/${original}`).catch((error) => (error.status === 404 ? null : Promise.reject(error)));
+      const [presets, installed, study] = await Promise.all([get("presets"), get("models"), copied]);
+      [sources, models] = [{ [OWN]: "", ...presets }, installed];
+      if (study) sources[(saved.source = `copy of ${original}`)] = JSON.stringify(study.spec);
+      if (!(saved.source in sources)) saved.source = OWN;
+      source.append(...options(Object.keys(sources)));
+      source.value = saved.source;
+      form.hidden = false;
+    }
+    const mine = edits;
+    try {
+      if (checked !== mine) await check();
+    } catch (error) {
+      if (error.status !== 413 && error.status !== 422) throw error;
+      warn(box, error);
+    }
+    checked = mine;
+    return 3600;
+  });
+
+  const reset = () => (delete saved.drafts[saved.source], (refused = uploading = null), change());
+  const hint = h("p.note", null, "A value fixes a parameter. A list, or a range such as {low: 0.01, high: 0.5, log: true}, searches it.");
+  const editor = h("div.columns", null, h("div.stack", null, h("label", null, "Spec", spec), hint), reference);
+  const ontoggle = ({ target }) => ((saved.open = target.open), save());
+  const form = h(
+    "form.card.stack",
+    { onsubmit, hidden: true },
+    dropZone("Drop your data here, or choose a file: a table, an .npz, or a zip of images", upload),
+    status,
+    rows,
+    choices,
+    h("div.row", null, h("label", null, "Start from", source, about), h("label", null, "Name", name)),
+    summary,
+    box,
+    h("div.actions", null, h("button.primary", null, "Start study"), h("button", { type: "button", onclick: reset }, "Reset")),
+    h("details", { open: saved.open, ontoggle }, h("summary", null, "Edit as YAML"), editor),
   );
-  const columns = h("div.columns", null, h("form.card", { onsubmit }, fields), reference);
-  return h("div.stack", null, h("div.title", null, h("h1", null, "New study")), columns);
+  return h("div.stack", null, h("h1", null, "New study"), form);
 }

@@ -3,19 +3,19 @@ import { bar, fill, h, pill } from "./dom.js";
 import * as format from "./format.js";
 
 const tested = (study) =>
-  format.tested(study).map(([label, name, test]) => `${test ? `${label} ` : ""}${format.spread(study, name, test)}`).join(", ");
-const HEADINGS = ["Study", "State", "Progress", "Trials", "Best", "Test", "Time", "Created"];
+  format.tested(study).map(([label, name, test]) => h("div", null, test && `${label} `, format.spread(study, name, test)));
+const HEADINGS = ["Study", "State", "Progress", "Trials", "Best run", "Test", "Time", "Created"];
 
 function cells(study) {
-  const { best, name, objective, spec } = study;
+  const { best_run, name, objective } = study;
   const left = study.time_left != null && `${format.duration(study.time_left)} left`;
   const note = (text) => text && h("div.note", { title: text }, text);
   return [
-    h("td", null, h("a.name", { href: `#/studies/${name}` }, name), note(`${spec.model} on ${format.dataName(spec)}`)),
-    h("td", null, pill(study.state), note(study.reason ?? study.phase)),
+    h("td", null, h("a.name", { href: `#/studies/${name}`, title: name }, name), note(format.subject(study))),
+    h("td", null, pill(study.state), note(study.divergence ?? study.reason ?? study.phase ?? format.ending(study))),
     h("td.progress", null, bar(study.progress, study.state), note(left)),
     h("td.number", null, format.trialCount(study)),
-    h("td.number", null, format.metric(study, objective[0], best?.value), note(objective[0])),
+    h("td.number", null, format.metric(study, objective[0], best_run?.value), note(objective[0])),
     h("td.number", null, tested(study)),
     h("td.number", null, format.duration(study.elapsed || null)),
     h("td.number.muted", null, format.date(study.created)),
@@ -32,7 +32,7 @@ export function listView(signal) {
 
   function show() {
     const words = filter.value.toLowerCase().split(/\s+/);
-    const about = ({ name, state, spec }) => `${name} ${state} ${spec.model} ${format.dataName(spec)}`.toLowerCase();
+    const about = (study) => `${study.name} ${study.state} ${format.subject(study)}`.toLowerCase();
     const matching = studies.filter((study) => words.every((word) => about(study).includes(word)));
     for (const study of matching) {
       if (!rows.has(study.name)) rows.set(study.name, h("tr"));

@@ -1,6 +1,8 @@
 import { get, request, token } from "./api.js";
+import { compareView } from "./compare.js";
 import { alertBox, attempt, h } from "./dom.js";
 import { formView } from "./form.js";
+import { inMlflow } from "./format.js";
 import { listView } from "./list.js";
 import { studyView } from "./study.js";
 
@@ -32,7 +34,8 @@ function signInView() {
 
 function view(signal) {
   if (!token.get()) return signInView();
-  const [, place, name] = location.hash.split("/");
+  const [, place, name, other] = location.hash.split("/");
+  if (place === "compare") return compareView([name, other], signal);
   if (place === "studies" && /^[A-Za-z0-9][\w.-]*$/.test(name ?? "")) return studyView(name, signal);
   return place === "new" ? formView(name, signal) : listView(signal);
 }
@@ -46,9 +49,9 @@ async function route() {
   byId("view").replaceChildren(view(leaving.signal));
   if (!token.get()) return;
   const { mlflow } = await get("links").catch(() => ({}));
-  Object.assign(byId("mlflow"), { href: mlflow ?? "", hidden: !mlflow });
+  Object.assign(byId("mlflow"), { href: inMlflow(`${mlflow}/#/experiments`), hidden: !mlflow });
 }
 
-byId("sign-out").onclick = () => (token.clear(), route());
+byId("sign-out").onclick = () => (token.clear(), sessionStorage.clear(), route());
 addEventListener("hashchange", route);
 route();

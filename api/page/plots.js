@@ -4,8 +4,9 @@ import { h } from "./dom.js";
 const PLOTS = [
   ["history", "History", "Appears once a trial has a score."],
   ["curves", "Learning curves", "Appear once a trial has a score."],
-  ["importance", "Parameter importance", "Appears once a few trials have ended."],
+  ["importance", "Parameter importance", "Appears once trials with different settings have scores."],
   ["confusion", "Confusion matrix, test split", "Appears when a classifier has been confirmed and tested."],
+  ["slices", "Each parameter against the objective", "Appears once trials with different settings have scores."],
   ["parallel", "Parallel coordinates", "Appear once a trial with searched parameters is complete."],
 ];
 const CONFIG = { responsive: true, displaylogo: false, modeBarButtons: [["toImage", "resetScale2d"]] };
@@ -24,8 +25,7 @@ function plotly() {
 export async function draw(element, { data, layout }) {
   const style = getComputedStyle(document.body);
   const colour = (name) => style.getPropertyValue(name).trim();
-  const axis = { gridcolor: colour("--line"), zerolinecolor: colour("--line"), automargin: true };
-  const logTicks = layout.yaxis?.type === "log" && { nticks: 4, minorloglabels: "complete" };
+  const narrow = element.clientWidth < 480;
   if (data[0].type === "heatmap") data[0].colorscale = [[0, colour("--hover")], [1, "#2563eb"]];
   const themed = {
     ...layout,
@@ -34,16 +34,28 @@ export async function draw(element, { data, layout }) {
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
     font: { family: style.fontFamily, size: 12, color: colour("--text") },
-    margin: { l: 50, r: 10, t: 12, b: 42 },
-    xaxis: { ...layout.xaxis, ...axis },
-    yaxis: { ...layout.yaxis, ...axis, ...logTicks },
+    margin: { l: 50, r: 16, t: layout.annotations || narrow ? 26 : 12, b: 42 },
+    legend: narrow || layout.grid ? { orientation: "h", y: 1, yanchor: "bottom" } : (layout.legend ?? {}),
+    height: undefined,
   };
+  const axes = Object.keys(layout).filter((key) => /^[xy]axis/.test(key));
+  for (const key of axes) {
+    const logTicks = layout[key].type === "log" && { nticks: 3, minorloglabels: "complete" };
+    themed[key] = { ...layout[key], ...logTicks, gridcolor: colour("--line"), zerolinecolor: colour("--line"), automargin: true };
+  }
+  if (layout.grid) {
+    const columns = Math.min(axes.length / 2, Math.max(1, Math.floor(element.clientWidth / 300)));
+    const rows = Math.ceil(axes.length / 2 / columns);
+    themed.grid = { ...layout.grid, columns, rows, xgap: 0.25 };
+    element.style.height = `${60 + 230 * rows}px`;
+  }
   await (await plotly()).react(element, data, themed, CONFIG);
 }
 
 /** `refresh(version)` redraws the plots that are in view, if the study has changed since they were drawn. */
 export function plotsPanel(path, signal, onTrial) {
   let version;
+  plotly().catch(() => {}); // the slowest part, so it starts first. Drawing tries again
   const plots = PLOTS.map(([kind, title, absent]) => {
     const canvas = h("div.plot", { hidden: true });
     const note = h("p.empty.plot", null, "Loading…");
@@ -55,8 +67,8 @@ export function plotsPanel(path, signal, onTrial) {
     const wanted = version;
     plot.busy = true;
     try {
-      const [response] = await Promise.all([request(`${path}/plots/${plot.kind}`), plotly()]);
-      const text = await response.text();
+      const text = await (await request(`${path}/plots/${plot.kind}`)).text();
+      plot.note.textContent = plot.absent;
       if (text !== plot.text && !signal.aborted) await show(plot, JSON.parse(text));
       Object.assign(plot, { text, version: wanted });
     } catch (error) {
@@ -64,15 +76,16 @@ export function plotsPanel(path, signal, onTrial) {
     } finally {
       plot.busy = false;
     }
+    if (plot.version === wanted) update(plot);
   }
 
   async function show(plot, figure) {
-    plot.note.textContent = plot.absent;
     [plot.canvas.hidden, plot.note.hidden] = [!figure, Boolean(figure)];
     if (!figure) return;
     const isNew = !plot.canvas.on;
     await draw(plot.canvas, figure);
-    if (isNew && plot.kind === "history") plot.canvas.on("plotly_click", ({ points }) => onTrial(points[0].x));
+    const onclick = ({ points: [{ customdata }] }) => Number.isInteger(customdata) && onTrial(customdata);
+    if (isNew && plot.kind !== "parallel") plot.canvas.on("plotly_click", onclick);
   }
 
   const observer = new IntersectionObserver((entries) => {

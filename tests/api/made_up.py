@@ -75,3 +75,14 @@ def crown(made, classes=tuple(range(10))):
     }
     made.set("result", {"trials": len(made.trials()), "winner": complete[0].number, "model": "model", "best": best})
     made.model_store.put("weights.safetensors", b"weights")
+
+
+def table(rows=150):
+    """A CSV with a row number, blanks, a category, a date, a quantity, and a class that follows the size and town."""
+    draw, lines = random.Random(0), ["id,size,town,day,cost,outcome"]
+    for row in range(rows):
+        size, town = round(draw.gauss(0, 1), 3), ("Ayr", "Bath", "Cork")[row % 3]
+        day, outcome = f"2024-{draw.randint(1, 12):02}-{draw.randint(1, 28):02}", size + (town == "Ayr") > 0.3
+        cost = round(100 + 20 * size + draw.random(), 2)
+        lines.append(f"{row},{size if row % 17 else ''},{town},{day},{cost},{'ill' if outcome else '=well'}")
+    return "\n".join(lines) + "\n"

@@ -75,9 +75,9 @@ class Served:
 
 
 @contextmanager
-def chromium():
+def chromium(program=None):
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        browser = playwright.chromium.launch(executable_path=program or shutil.which("chromium"))
         yield browser
         browser.close()
 

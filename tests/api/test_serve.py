@@ -3,6 +3,7 @@
 import io
 import ipaddress
 import json
+import re
 import signal
 import zipfile
 from contextlib import suppress
@@ -23,10 +24,12 @@ from paceline.api.listening import listen
 from paceline.models.data.loading import load
 from paceline.models.errors import InputError
 from paceline.search.studies import Studies
+from tests.api import made_up
 from tests.api.served import Served, chromium, read_events, sign_in
 from tests.processes import until
 
-cluster = pytest.mark.cluster
+cluster, browsing = pytest.mark.cluster, pytest.mark.needs_program("chromium")
+expect.set_options(timeout=60_000)
 
 TINY = {
     "data": "digits",
@@ -46,6 +49,17 @@ def served(tmp_path_factory):
         # First, since its driver waits a minute for a large enough node to join.
         served.client.post("/studies", json=TINY | {"name": "greedy", "resources": {"threads": 256}})
         yield served
+
+
+@pytest.fixture(scope="module")
+def page(served):
+    with chromium() as browser:
+        page = browser.new_page()
+        page.context.set_default_timeout(300_000)
+        # MLflow's page is not ours, and the test must need no network.
+        page.context.route(lambda url: not url.startswith("http://127.0.0.1:"), lambda route: route.abort())
+        sign_in(page, served.url, served.token)
+        yield page
 
 
 def reaches(served, name, condition):
@@ -111,33 +125,40 @@ def test_a_posted_study_and_the_same_through_ray_job_submit_agree_and_reach_mlfl
 
 
 @cluster
-@pytest.mark.needs_program("chromium")
-def test_a_study_on_uploaded_data_goes_from_the_form_to_the_mlflow_ui(served, tmp_path):
-    digits = load("digits")[0]
-    np.savez(tmp_path / "mine.npz", x=digits.x[:400], y=digits.y[:400])
-    with chromium() as browser:
-        page = browser.new_page()
-        page.context.set_default_timeout(300_000)
-        # MLflow's page is not ours, and the test must need no network.
-        page.context.route(lambda url: not url.startswith("http://127.0.0.1:"), lambda route: route.abort())
-        sign_in(page, served.url, served.token)
-        page.get_by_role("link", name="Start a study").click()
-        page.get_by_label("Spec").fill(yaml.safe_dump(TINY | {"name": "from-the-page"}))
-        with page.expect_response("**/datasets"):
-            page.get_by_label("Your own data").set_input_files(tmp_path / "mine.npz")
-        expect(page.get_by_label("Your own data")).to_be_enabled(timeout=60_000)
-        page.get_by_role("button", name="Start study").click()
-        page.locator("h1 .pill:is(.finished, .failed)").wait_for()
-        study = served.client.get("/studies/from-the-page").json()
-        assert study["state"] == "finished", study["reason"]
-        assert study["spec"]["data"]["path"].startswith("upload:")
-        expect(page.locator(".tiles")).to_contain_text(f"{study['best']['test_error']['mean']:.2%}")
+@browsing
+def test_a_dropped_table_becomes_a_model_that_predicts_and_reaches_mlflows_training_view(served, page, tmp_path):
+    (tmp_path / "visits.csv").write_text(made_up.table())
+    page.goto(f"{served.url}/#/new")
+    page.get_by_label("Drop your data").set_input_files(tmp_path / "visits.csv")
+    page.get_by_role("combobox", name="Label").select_option("outcome")
+    expect(page.locator("form")).to_contain_text(re.compile(r"Expected time(about \d.*, and )?at most 10 min"))
+    page.route("**/forecasts", lambda route: route.abort())  # once is enough
+    page.get_by_text("Edit as YAML").click()
+    shortened = {key: TINY[key] for key in ("budget", "confirm", "resources")} | {"folds": 1}
+    page.get_by_label("Spec").fill(json.dumps(yaml.safe_load(page.get_by_label("Spec").input_value()) | shortened))
+    page.get_by_role("button", name="Start study").click()
+    page.locator("h1 .pill:is(.finished, .failed)").wait_for()
+    study = served.client.get("/studies/visits").json()
+    assert (study["state"], study["ended_by"], study["spec"]["model"]) == ("finished", "trials", "mlp"), study["reason"]
+    expect(page.locator(".tiles")).to_contain_text(f"{study['best']['test_error']['mean']:.2%}")
 
-        with page.expect_popup() as popup:
-            page.get_by_role("link", name="Open in MLflow").click()
-        run_id = served.client.get("/studies/from-the-page").json()["mlflow"]["run_id"]
-        popup.value.get_by_text(run_id).first.wait_for()
-        popup.value.get_by_text("from-the-page").first.wait_for()
+    page.get_by_role("button", name="Predict").click()
+    with page.expect_download() as download:
+        page.get_by_label("Drop a file").set_input_files(tmp_path / "visits.csv")
+    header, *answers = Path(download.value.path()).read_text().splitlines()
+    truth = [line.rpartition(",")[2] for line in made_up.table().splitlines()[1:]]
+    assert header == "outcome" and np.mean([a.lstrip("'") == b for a, b in zip(answers, truth, strict=True)]) > 0.8
+    page.keyboard.press("Escape")
+
+    with page.expect_popup() as popup:
+        page.get_by_role("link", name="Open in MLflow").click()
+    mirror = served.client.get("/studies/visits").json()["mlflow"]
+    popup.value.get_by_text(mirror["run_id"]).first.wait_for()
+    popup.value.goto(f"{served.mlflow_url}/#/experiments/{mirror['experiment_id']}/runs")
+    popup.value.get_by_role("link", name="Model registry").wait_for()  # which the GenAI view lacks
+    assert popup.value.evaluate("localStorage['mlflow.assistant.panelOpen_v1']") in (None, "false")
+    popup.value.close()
+    page.goto("about:blank")
 
 
 @cluster
@@ -200,30 +221,50 @@ def test_a_job_joins_the_services_own_ray_though_the_machine_has_others(served, 
 
 
 @cluster
-def test_a_running_study_outlives_a_killed_service(served):
+@browsing
+def test_a_running_study_and_its_open_page_outlive_a_killed_service(served, page):
     served.client.post("/studies", json=HOG)
-    in_state(served, "hog", "running")
+    page.goto(f"{served.url}/#/studies/hog")
+    page.locator("h1 .pill.running").wait_for()
     before = driver_of(served, "hog"), served.token, served.ray_url, served.mlflow_url
     served.process.kill()
     served.process.wait()
+    expect(page.locator("#offline")).to_contain_text("The service does not answer")
+    count = page.locator(".tile .figure").first
+    frozen = count.inner_text()
     served.start()
+    expect(page.locator("#offline")).to_be_hidden()
+    expect(count).not_to_have_text(frozen)
+    page.goto("about:blank")
     assert trains_on(served, "hog")["state"] == "running"
     assert (driver_of(served, "hog"), served.token, served.ray_url, served.mlflow_url) == before
 
 
 @cluster
-def test_a_study_waits_while_the_cluster_is_busy_and_fails_with_the_reason_when_its_job_is_killed(served):
+@browsing
+def test_a_study_waits_while_the_cluster_is_busy_and_fails_with_the_reason_when_its_job_is_killed(served, page):
     served.client.post("/studies", json=HOG)
     in_state(served, "hog", "running")
-    served.client.post("/studies", json=ENDLESS | {"name": "next"})
+    served.client.post("/studies", json=ENDLESS | {"name": "next", "params": TINY["params"] | {"epochs": 10_000}})
     assert reaches(served, "next", lambda study: "CPU core" in (study["reason"] or ""))["state"] == "queued"
     served.client.post("/studies/hog/stop")
     assert in_state(served, "hog", "stopped")["counts"]["running"] == 0
-    trains_on(served, "next")
+
+    page.goto(f"{served.url}/#/studies/next")
+    page.get_by_role("button", name="Trial 0", exact=True).click()
+    page.locator("dialog .scatterlayer path").first.wait_for(state="attached")
+    run = page.get_by_role("link", name="MLflow run").get_attribute("href").partition("?")[0].rpartition("/")[2]
+    history = f"{served.mlflow_url}/api/2.0/mlflow/metrics/get-history?run_id={run}&metric_key=val_loss"
+    assert until(lambda: httpx.get(history, timeout=180, trust_env=False).json().get("metrics"))[0]["step"] == 1
+    expect(page.locator("dialog .pill")).to_have_text("running")
 
     psutil.Process(driver_of(served, "next").pid).kill()
-    until(lambda: "SIGKILL" in (served.client.get("/studies/next").json()["reason"] or ""))
-    assert served.client.get("/studies/next").json()["state"] == "failed"
+    expect(page.locator("dialog .pill")).to_have_text("waiting")
+    page.keyboard.press("Escape")
+    expect(page.locator("p.alert:visible")).to_contain_text("SIGKILL")
+    expect(page.locator("h1 .pill")).to_have_text("failed")
+    expect(page.get_by_role("button", name="Resume")).to_be_visible()
+    page.goto("about:blank")
 
 
 @cluster

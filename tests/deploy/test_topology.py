@@ -7,18 +7,24 @@ import secrets
 import time
 import zipfile
 from contextlib import closing
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from playwright.sync_api import expect
 
+from tests.api import made_up
+from tests.api.served import chromium, sign_in
 from tests.deploy.files import SECRETS, compose_config
-from tests.deploy.topology import PROGRAMS, Topology
+from tests.deploy.topology import PROGRAMS, PROXY_PROGRAMS, Topology
 
 pytestmark = [
     pytest.mark.cluster,
     pytest.mark.skipif(os.name != "posix" or os.geteuid() != 0, reason="making network namespaces needs root"),
-    *(pytest.mark.needs_program(name) for name in PROGRAMS),
+    *(pytest.mark.needs_program(name) for name in PROGRAMS + PROXY_PROGRAMS),
 ]
+
+expect.set_options(timeout=60_000)
 
 SETTINGS = {name: secrets.token_hex(24) for name in SECRETS} | {"WORKER_CPUS": "1", "MLFLOW_PORT": "5001"}
 TRIALS, EPOCHS = 8, 12
@@ -68,23 +74,51 @@ def cluster(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def story(cluster):
-    """The study is posted to no workers. One joins, then a second, and the first is killed."""
+def page(cluster):
+    """Signed in through a proxy with TLS, under a path. `strays` are its requests that miss the path or fail."""
+    url = cluster.start_proxy("api")
+    with chromium(cluster.chromium_program()) as browser:
+        page = browser.new_page(ignore_https_errors=True)
+        page.set_default_timeout(180_000)
+        page.strays = []
+        page.on("pageerror", lambda error: page.strays.append(error))
+        page.on("response", lambda r: (r.status < 400 and r.url.startswith(url)) or page.strays.append(r.url))
+        sign_in(page, url, SETTINGS["PACELINE_TOKEN"])
+        yield page
+
+
+@pytest.fixture(scope="module")
+def story(cluster, page):
+    """The study is started from the page, with no workers. One joins while MLflow is away. Then MLflow is back, a
+    second worker joins, and the first is killed."""
     seen = SimpleNamespace()
-    api(cluster, "/studies", SPEC)
+    page.get_by_role("link", name="New study").click()
+    page.get_by_text("Edit as YAML").click()
+    page.get_by_label("Spec").fill(json.dumps(SPEC))
+    page.get_by_role("button", name="Start study").click()
+    page.locator("h1 .pill").wait_for()
     await_study(cluster, "spread", "its driver waits", lambda study: "CPU core" in (study["reason"] or ""))
     time.sleep(3)
     seen.alone = json.loads(api(cluster, "/studies/spread"))
 
+    for process in cluster.processes("mlflow"):
+        process.suspend()
     cluster.start("worker", "worker-1")
     await_study(cluster, "spread", "a trial is complete", lambda study: study["counts"]["complete"])
     # Its largest process trains. That is held still, or it could finish the study while the second node starts.
     max(cluster.processes("worker-1"), key=lambda process: process.memory_info().rss).suspend()
+    page.locator(".trials tr:has(.pill.complete)").first.click()
+    page.locator("dialog .main-svg").first.wait_for()
+    seen.outage = page.inner_text("body")
+    for process in cluster.processes("mlflow"):
+        process.resume()
     cluster.start("worker", "worker-2")
     cluster.await_health("worker", "worker-2")
     seen.joined = await_study(cluster, "spread", "two workers train", lambda study: study["workers"] == 2)
     cluster.kill("worker-1")
     seen.end = await_study(cluster, "spread", "it finishes", lambda study: study["state"] == "finished")
+    page.get_by_role("link", name="MLflow run").wait_for()
+    page.keyboard.press("Escape")
     return seen
 
 
@@ -113,6 +147,31 @@ def test_study_is_complete_although_a_node_was_killed_midway(cluster, story):
     assert story.end["best"]["test_error"]["seeds"] == 2
     assert story.end["best"]["test_error"]["mean"] < 0.3
     assert "model.json" in zipfile.ZipFile(io.BytesIO(api(cluster, "/studies/spread/model"))).namelist()
+
+
+def test_open_page_follows_the_study_through_an_outage_of_mlflow_and_then_links_to_its_runs(story):
+    assert "spread running" in story.outage and "val_loss" in story.outage
+    assert "MLflow run" not in story.outage and "does not answer" not in story.outage
+
+
+def test_page_works_behind_a_tls_proxy_under_a_path(story, page, tmp_path):
+    expect(page.locator("h1 .pill")).to_have_text("finished")
+    expect(page.locator(".history .main-svg").first).to_be_visible()
+    expect(page.get_by_text("MLflow does not hold all")).to_be_hidden()
+    (tmp_path / "blank.csv").write_text(("0," * 63 + "0\n") * 3)
+    page.get_by_role("button", name="Predict").click()
+    with page.expect_download() as download:
+        page.get_by_label("Drop a file").set_input_files(tmp_path / "blank.csv")
+    assert len(Path(download.value.path()).read_text().splitlines()) == 4
+    page.keyboard.press("Escape")
+
+    (tmp_path / "visits.csv").write_text(made_up.table())
+    page.get_by_role("link", name="New study").click()
+    page.get_by_label("Drop your data").set_input_files(tmp_path / "visits.csv")
+    page.get_by_role("combobox", name="Label").select_option("outcome")
+    expect(page.locator("form")).to_contain_text("Expected timeat most 10 min")
+    assert page.strays == []
+    page.goto("about:blank")
 
 
 def test_store_that_a_node_does_not_share_is_reported_before_any_trial(cluster, refusal):

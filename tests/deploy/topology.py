@@ -6,6 +6,7 @@ user, and a read-only system with a /tmp of its own. The installed Python stands
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from tests.deploy.files import DOCKER, ROOT, image_environment, instructions
 
 PATIENCE = 180  # seconds
 PROGRAMS = ("bwrap", "curl", "docker-compose", "initdb", "ip", "nsenter", "postgres", "psql", "unshare")
+PROXY_PROGRAMS = ("chromium", "nginx", "openssl")
 
 # What the postgres image's entry point does on its first start.
 POSTGRES = """
@@ -32,6 +34,19 @@ psql --dbname=postgres --command="CREATE DATABASE $POSTGRES_USER"
 for file in /docker-entrypoint-initdb.d/*.sql; do psql --set=ON_ERROR_STOP=1 --file=$file; done
 kill $! && wait
 exec postgres -h '*' -k /tmp
+"""
+
+# A proxy as docs/service.md describes it, with a certificate of its own.
+NGINX = """
+daemon off; master_process off; pid nginx.pid; error_log stderr; events {{}}
+http {{
+    access_log off; client_max_body_size 1g;
+    client_body_temp_path t; proxy_temp_path t; fastcgi_temp_path t; uwsgi_temp_path t; scgi_temp_path t;
+    server {{
+        listen 127.0.0.1:8443 ssl; ssl_certificate proxy.crt; ssl_certificate_key proxy.key;
+        location /tools/paceline/ {{ proxy_pass http://{upstream}/; }}
+    }}
+}}
 """
 
 
@@ -58,7 +73,7 @@ class Topology:
         self.addresses, self._prefixes, self._processes = {}, {}, {}
         self._host = Network()
         self._networks = [self._host]
-        self._host.ip("link add name switch up type bridge", "address add 10.0.0.1/24 dev switch")
+        self._host.ip("link set lo up", "link add name switch up type bridge", "address add 10.0.0.1/24 dev switch")
         (folder / "hosts").write_text("127.0.0.1 localhost\n")
 
     def start(self, service, host=None, own_volumes=False):
@@ -68,6 +83,26 @@ class Topology:
         command = ["bash", "-c", POSTGRES] if service == "postgres" else settings["command"]
         with (self.folder / f"{host}.log").open("w") as log:
             self._processes[host] = subprocess.Popen([*self._prefixes[host], *command], stdout=log, stderr=log)
+
+    def start_proxy(self, service):
+        """Returns the service's address behind it, which only a browser from `chromium_program` can reach."""
+        (folder := self.folder / "proxy").mkdir()
+        upstream = f"{self.addresses[service]}:{self.services[service]['ports'][0]['target']}"
+        (folder / "nginx.conf").write_text(NGINX.format(upstream=upstream))
+        request = "req -x509 -newkey rsa:2048 -noenc -subj /CN=localhost -keyout proxy.key -out proxy.crt"
+        subprocess.run(["openssl", *request.split()], cwd=folder, check=True, capture_output=True)
+        command = [*self._host.enter, "nginx", "-e", "stderr", "-p", folder, "-c", "nginx.conf"]
+        with (self.folder / "proxy.log").open("w") as log:
+            self._processes["proxy"] = subprocess.Popen(command, stdout=log, stderr=log)
+        self.wait("the proxy listens", (folder / "nginx.pid").exists)
+        return "https://127.0.0.1:8443/tools/paceline/"
+
+    def chromium_program(self):
+        (program := self.folder / "chromium").write_text(
+            f'#!/bin/sh\nexec {shlex.join(self._host.enter)} chromium "$@"'
+        )
+        program.chmod(0o755)
+        return program
 
     def await_health(self, service, host=None):
         check = self.services[service]["healthcheck"]["test"][1:]

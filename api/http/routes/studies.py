@@ -4,18 +4,19 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ValidationError
 
 from paceline.api.http import rules
+from paceline.api.http.admission import examine
+from paceline.api.http.drafts import parse_mapping
 from paceline.api.http.problems import refusals
 from paceline.api.http.schemas import EXAMPLE_SPEC, Resumption, ServedSummary
 from paceline.api.http.service import Name, Served, Service
 from paceline.api.http.snapshots import LIFE, Snapshot
-from paceline.search.spec.parsing import parse_text
 from paceline.search.spec.study_spec import SpecError, StudySpec, problems
 from paceline.search.studies import UnknownStudy
 
@@ -41,9 +42,7 @@ def _takes(model: type[BaseModel], example: dict[str, Any], required: bool) -> d
 async def _body[M: BaseModel](request: Request, model: type[M]) -> M:
     """JSON if the content type says so. Anything else is read as YAML, which also serves curl's default type."""
     text, is_json = await request.body(), "json" in request.headers.get("content-type", "").lower()
-    content = await asyncio.to_thread(parse_text, text, is_json) if text else {}
-    if not isinstance(content, dict):
-        raise SpecError(("spec", "must hold keys and values, such as `budget: {trials: 64}`"))
+    content = await asyncio.to_thread(parse_mapping, text, is_json)
     try:
         return model.model_validate(content)
     except ValidationError as error:
@@ -51,13 +50,18 @@ async def _body[M: BaseModel](request: Request, model: type[M]) -> M:
 
 
 @router.post("", responses=refusals(409, 413, 422), openapi_extra=_takes(StudySpec, EXAMPLE_SPEC, True), **_ACCEPTED)
-async def start_study(request: Request, service: Served) -> Response:
-    """Validates a spec and queues its study. Repeating the request starts no second job."""
+async def start_study(
+    request: Request,
+    service: Served,
+    new: Annotated[bool, Query(description="Refuse a name that is taken, even by the same spec")] = False,
+) -> Response:
+    """Checks a spec and its data, and queues its study. Repeating the request starts no second job."""
     spec = await _body(request, StudySpec)
 
     def start() -> None:
-        rules.check(spec, service.studies.store, sees_data_folder=service.sees_data_folder)
-        service.dispatcher.start(spec)
+        # A repeat is compared with the stored spec, which already holds what the data had to say.
+        repeat = any(study.name == spec.name and not study.is_void() for study in service.studies.all())
+        service.dispatcher.start(spec if repeat else examine(spec, service).spec, only_new=new)
 
     await asyncio.to_thread(start)
     return await _accepted(service, spec.name)
@@ -102,7 +106,8 @@ async def resume_study(name: Name, request: Request, service: Served) -> Respons
     changes = (await _body(request, Resumption)).model_dump(exclude_unset=True)
 
     def resume() -> None:
-        rules.check(study.spec, service.studies.store, sees_data_folder=service.sees_data_folder)
+        rules.permit(study.spec, service.studies.store, sees_data_folder=service.sees_data_folder)
+        rules.check_space(study.spec)
         service.dispatcher.resume(study, changes)
 
     await asyncio.to_thread(resume)

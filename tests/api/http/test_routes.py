@@ -28,7 +28,10 @@ from tests.search import written
 def test_a_study_started_elsewhere_is_served_with_the_command_lines_summary(client):
     study = made_up.study("older", 8)
     made_up.study("newer", 5, "running", budget=10)
-    assert client.get("/studies/older").json() == summarise(study).model_dump() | {"mlflow_url": None}
+    assert client.get("/studies/older").json() == summarise(study).model_dump() | {
+        "mlflow_url": None,
+        "data_name": "digits",
+    }
     newer, older = client.get("/studies").json()
     assert (older["name"], newer["progress"], newer["rate"], newer["time_left"]) == ("older", 0.5, 60, 1)
 
@@ -115,10 +118,10 @@ def test_links_lead_to_mlflows_public_address(client):
     study = made_up.study("demo", 3)
     study.set("mlflow", {"experiment_id": "7", "run_id": "parent", "caught_up": True})
     save_run_ids(study, {1: "child"}, [1])
-    runs = "http://mlflow.test/#/experiments/7/runs"
-    assert client.get("/studies/demo").json()["mlflow_url"] == f"{runs}/parent"
+    run = "http://mlflow.test/#/experiments/7/runs/{}".format
+    assert client.get("/studies/demo").json()["mlflow_url"] == run("parent")
     trial = client.get("/studies/demo/trials/1").json()
-    assert (trial["mlflow_url"], trial["curve"]) == (f"{runs}/child", study.trials()[1].curve)
+    assert (trial["mlflow_url"], trial["curve"]) == (run("child"), study.trials()[1].curve)
     assert client.get("/studies/demo/trials/0").json()["mlflow_url"] is None
     assert client.get("/studies/demo/trials/3").status_code == 404
 

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import yaml
 
@@ -5,6 +7,8 @@ from paceline.api.http.rules import SCHEMAS
 from paceline.models.data.loading import load
 from paceline.models.home import data_dir
 from paceline.search.spec.parsing import PRESETS
+from paceline.search.spec.study_spec import parse_spec
+from paceline.search.studies import Studies
 from tests.api.stand_in import SPEC
 from tests.search import written
 
@@ -61,6 +65,25 @@ def test_a_model_given_by_its_path_is_never_imported(client, tmp_path):
     ):
         assert refused(response).startswith("model: the service runs only installed models")
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_training_function_runs_only_by_its_installed_name(client, tmp_path, monkeypatch):
+    (package := tmp_path / "site/mine-1.dist-info").mkdir(parents=True)
+    (package / "METADATA").write_text("Name: mine\nVersion: 1\n")
+    (package / "entry_points.txt").write_text("[paceline.train]\ntuned = mine:objective\n")
+    monkeypatch.syspath_prepend(package.parent)
+    written.set_state(Studies().admit(parse_spec({"name": "script", "train": "a.py:objective"})), "stopped")
+    responses = [client.post("/studies/script/resume")]
+    for train in ("a.py:objective", "mine:objective", "tuned --flag", "os:system id"):
+        responses.append(client.post("/studies", json={"name": "demo", "train": train}))
+    assert all(refused(one).startswith("train: the service runs only installed functions") for one in responses)
+
+    started = client.post("/studies", json={"name": "demo", "train": "tuned", "objective": "f1", "maximize": ["f1"]})
+    assert (started.json()["state"], started.json()["data_name"]) == ("queued", None)
+    copy = client.post("/drafts", json={"text": json.dumps(started.json()["spec"]), "name": "copy"}).json()
+    assert client.post("/studies", content=copy["completed"]).json()["spec"] == started.json()["spec"] | {
+        "name": "copy"
+    }
 
 
 def test_data_outside_the_data_folder_is_refused_whether_or_not_it_exists(client, tmp_path):

@@ -21,6 +21,12 @@ def queue(service, *names, **fields):
     return service.studies.get(names[-1])
 
 
+def finish(study, trials, state="complete"):
+    for _ in range(trials):
+        written.add(study, state, (0.9, 0.3) if state == "complete" else (None,))
+    written.set_state(study, "finished" if state == "complete" else "failed")
+
+
 def run_elsewhere(study, since):
     driver = DriverProcess(token="token", machine="another", pid=1)
     study.set("status", Status(state="running", driver=driver, beat=time.time() - since).model_dump())
@@ -131,7 +137,7 @@ def test_stopping_a_queued_study_ends_its_job_or_keeps_it_from_getting_one(clien
 
 
 def test_resuming_raises_only_the_limits_given_and_starts_one_new_job(client, service, jobs_api):
-    written.set_state(queue(service, "demo", budget={"trials": 4, "time": 60}), "finished")
+    finish(queue(service, "demo", budget={"trials": 4, "time": 60}), 4)
     assert client.post("/studies/demo/resume").status_code == 409
     assert client.post("/studies/demo/resume", json={"budget": {"trials": 2}}).status_code == 409
     for _ in range(2):
@@ -143,6 +149,56 @@ def test_resuming_raises_only_the_limits_given_and_starts_one_new_job(client, se
     )
     assert jobs_api.started() == ["demo", "demo"]
     assert client.post("/studies/demo/resume", json={"budget": {"trials": 9}}).status_code == 409
+
+
+def test_resuming_that_would_try_nothing_is_refused_with_the_cause(client, service):
+    def resume(name, **budget):
+        response = client.post(f"/studies/{name}/resume", json={"budget": budget})
+        return response.json()["detail"] if response.status_code == 409 else response.json()["state"]
+
+    finish(queue(service, "met", budget={"trials": 4, "target": 0.5}), 2)
+    assert "met its target of 0.5" in resume("met", trials=8)
+    assert "met its target of 0.4" in resume("met", trials=8, target=0.4)
+    assert service.studies.get("met").spec.budget.trials == 4
+    assert resume("met", trials=4, target=None) == "queued"
+
+    finish(queue(service, "spent", budget={"trials": 2, "time": 60}), 2)
+    assert "raise budget.trials" in resume("spent", time=120)
+    finish(queue(service, "wild"), 4, "diverged")
+    assert "lower params.eta" in resume("wild", trials=4)
+
+
+def test_a_name_that_is_taken_is_refused_on_request(client):
+    statuses = [client.post(f"/studies{query}", json=SPEC).status_code for query in ("?new=true", "", "?new=true")]
+    assert statuses == [202, 202, 409]
+
+
+@pytest.mark.parametrize("change", [{}, {"seed": 1}], ids=["the cluster was mended", "the spec was mended"])
+def test_a_study_that_failed_with_no_trials_starts_again_under_its_name(client, service, jobs_api, change):
+    queue(service, "demo")
+    jobs_api.end("demo", "FAILED", 1)
+    service.dispatcher.reconcile()
+    assert client.post("/studies", json=SPEC | {"warm_start": "absent"}).status_code == 422
+    assert service.studies.get("demo").status().state == "failed"
+    started = client.post("/studies?new=true", json=SPEC | change).json()
+    service.dispatcher.reconcile()
+    assert (started["state"], started["spec"]["seed"], jobs_api.started()) == ("queued", len(change), ["demo"] * 2)
+
+
+def test_a_failed_study_with_a_score_keeps_its_name(client, service):
+    written.add(study := queue(service, "demo"))
+    written.set_state(study, "failed")
+    assert client.post("/studies", json=SPEC | {"seed": 1}).status_code == 409 and len(study.trials()) == 1
+
+
+def test_a_study_is_kept_until_another_has_read_its_warm_start(client, service):
+    queue(service, "first")
+    later = queue(service, "later", warm_start="first")
+    response = client.delete("/studies/first")
+    assert response.status_code == 409 and "later warm-starts from first" in response.json()["detail"]
+    assert service.studies.get("first").status().state == "queued"
+    later.set("warm_start", [])
+    assert client.delete("/studies/first").status_code == 204
 
 
 def test_deleting_needs_a_stop_first_and_frees_the_name(client, service, jobs_api):

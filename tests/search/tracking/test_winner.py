@@ -42,15 +42,15 @@ def test_each_result_is_registered_once_and_predicts_as_the_winner_does(client, 
     folder = Path(parent.info.artifact_uri.removeprefix("file://"))
     assert not list(folder.rglob("*.pkl"))
     page = (folder / "plots.html").read_text()
-    assert page.count('class="plotly-graph-div"') == 5 and "<script src" not in page and len(page) < 6e6
+    assert page.count('class="plotly-graph-div"') == 6 and "<script src" not in page and len(page) < 6e6
 
 
 def test_a_registration_that_timed_out_is_not_repeated(client, digits, monkeypatch):
     study, create = written.admit(), type(client).create_model_version
     finish(study, digits, "model")
 
-    def arrives_but_times_out(*args):
-        create(*args)
+    def arrives_but_times_out(*args, **options):
+        create(*args, **options)
         raise TimeoutError
 
     mirror = Mirror(study)
