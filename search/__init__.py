@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from paceline.models.errors import InputError
+    from paceline.models.export.folders import load_model
     from paceline.search.driver.running import run
     from paceline.search.results.result import Result, load
     from paceline.search.spec.study_spec import StudySpec
     from paceline.search.worker.trainables import DBNTrainable, SResNetTrainable
 
-__all__ = ["DBNTrainable", "InputError", "Result", "SResNetTrainable", "StudySpec", "load", "run"]
+__all__ = ["DBNTrainable", "InputError", "Result", "SResNetTrainable", "StudySpec", "load", "load_model", "run"]
 
 # Imported on first use, so that reading a study loads neither torch nor Ray.
 _HOMES = {
@@ -20,6 +21,7 @@ _HOMES = {
     "SResNetTrainable": "search.worker.trainables",
     "StudySpec": "search.spec.study_spec",
     "load": "search.results.result",
+    "load_model": "models.export.folders",
     "run": "search.driver.running",
 }
 

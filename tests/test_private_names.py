@@ -13,14 +13,19 @@ USED = {
         "ray._private.ray_constants:AUTOSCALER_EVENTS",
         "ray._private.ray_constants:ENABLE_RAY_CLUSTER",
         "ray._private.utils:get_dashboard_dependency_error",
+        "ray._private.worker:_post_init_hooks",
         "ray._raylet:AuthenticationTokenLoader",
         "ray.tune.execution.class_cache:DEFAULT_ENV_VARS",
     ],
     "search/worker/own/trainable.py": [
         "ray.train._internal.session:_session",
         "ray.tune:Trainable._setup_logdir",
+        "ray.tune.registry:_ParameterRegistry",
     ],
-    "search/storage/writing.py": ["optuna.storages._rdb.models:TrialModel"],
+    "search/storage/writing.py": [
+        "optuna.storages._rdb.models:TrialModel",
+        "optuna.storages.journal._storage:JournalOperation.SET_TRIAL_INTERMEDIATE_VALUE",
+    ],
     "models/torch_internals.py": ["torch:Tensor._version"],
 }
 

@@ -1,6 +1,7 @@
 """Trials, and studies side by side, as text for a terminal."""
 
 from paceline.api.cli import report
+from paceline.search.results import wording
 from paceline.search.results.summary import Summary
 from paceline.search.storage.trials import Trial
 
@@ -42,13 +43,13 @@ def _column(summary: Summary) -> dict[tuple[int, str], str]:
         (0, "State"): summary.state,
         (0, "Model"): str(summary.spec.get("train") or summary.spec.get("model")),
         (0, "Trials"): str(sum(summary.counts.values())),
-        (0, "Time"): report._duration(summary.elapsed),
+        (0, "Time"): wording.duration(summary.elapsed),
     }
     if best := summary.best:
         column[1, f"Trial's {objective}"] = f"{report.figure(objective, best.value, task)} (trial {best.number})"
         column |= {(4, name): report.figure("", value) for name, value in best.params.items()}
     if winner := summary.winner:
-        column[2, f"Confirmed {objective}"] = report._spread(objective, winner.confirmed, task)
-    for label, name, test in report._test_figures(summary):
+        column[2, f"Confirmed {objective}"] = wording.spread(objective, winner.confirmed, task)
+    for label, name, test in wording.tested_figures(summary):
         column[3, f"Test {label}"] = report.figure(name, test.ensemble, task)
     return column

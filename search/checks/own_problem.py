@@ -13,6 +13,7 @@ from typing import Any
 from paceline.models.custom.code import Code
 from paceline.models.errors import InputError, nearest, one_line
 from paceline.search.checks.problem import versions
+from paceline.search.checks.reading import MEMORY
 from paceline.search.checks.user_process import Died, UserProcess
 from paceline.search.spec.own_space import GROUP, OwnSpace, installed, own_space
 from paceline.search.spec.study_spec import Range, SpecError, StudySpec
@@ -73,6 +74,8 @@ def locate(name: str, folder: Path, process: UserProcess) -> Function:
             nearest(name, installed()) if installed() else "expected a file and a function, as in train.py:objective"
         )
         raise InputError(f"train: no function is installed as {name!r}; {advice}")
+    if where in ("__main__", MEMORY):
+        raise InputError(f"train: {attribute} was an object in Python; pass it, as in run(spec, train={attribute})")
     if where.endswith(".py"):
         files = [start / Path(where).expanduser() for start in (folder, Path.cwd())]
         if not (file := next(filter(Path.is_file, files), None)):

@@ -13,6 +13,7 @@ from paceline.models.data.dataset import Dataset, Split
 from paceline.models.data.splits import fold
 from paceline.models.errors import InputError
 from paceline.search.checks import defaults, outline, preflight
+from paceline.search.checks.given import NOTHING, Given
 from paceline.search.checks.reading import UPLOAD as UPLOAD
 from paceline.search.checks.reading import read_data
 from paceline.search.checks.user_process import Died, UserProcess
@@ -32,19 +33,27 @@ class Problem:
     process: UserProcess | None  # where a user's code runs
 
     @classmethod
-    def of(cls, spec: StudySpec, folder: Path, legacy: bool = False, process: UserProcess | None = None) -> Problem:
+    def of(
+        cls,
+        spec: StudySpec,
+        folder: Path,
+        legacy: bool = False,
+        process: UserProcess | None = None,
+        given: Given = NOTHING,
+    ) -> Problem:
         """A relative path is looked for in `folder`, then in the working directory.
 
         Given a `process`, none of a user's code runs in this one.
         """
-        data = cache(partial(read_data, spec, folder, legacy))
+        data = cache(partial(read_data, spec, folder, legacy, given.data))
         if defaults.leaves_network_open(spec):
             spec = defaults.filled(spec, data()[0])
         code = spec.model.rpartition(":")[0]
         top = code.partition(".")[0]  # of package.module
         beside = folder if any((folder / name).exists() for name in (code, top, f"{top}.py")) else None
         process = None if spec.model in registry.BUILT_IN else process
-        space = Space(spec, outline.find(spec, beside, process) if process else registry.find(spec.model, beside))
+        model = given.model or (outline.find(spec, beside, process) if process else registry.find(spec.model, beside))
+        space = Space(spec, model)
         if not legacy:
             space.check_baseline()
         dataset, read_test = data()  # only now, so that a slip in the spec does not wait for a large file

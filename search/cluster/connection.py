@@ -71,6 +71,7 @@ def connect() -> Iterator[bool]:
     try:
         if private:
             undo.enter_context(ray_internals.on_loopback())
+            undo.enter_context(ray_internals.without_start_hooks())
             ray_internals.forget_token()
             undo.callback(ray_internals.forget_token)
             variables = private_environment(home() / "ray") | foreground_environment()

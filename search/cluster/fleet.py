@@ -18,7 +18,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from paceline.search.checks.own_problem import OwnProblem
 from paceline.search.checks.problem import Problem
 from paceline.search.cluster import connection, ray_internals
-from paceline.search.cluster.events import Event
+from paceline.search.cluster.events import Event, EventSource
 from paceline.search.cluster.liveness import Liveness
 from paceline.search.cluster.nodes import await_node
 from paceline.search.cluster.placement import Placement
@@ -62,24 +62,16 @@ class _TuneSettings:
 _TUNE_SETTINGS = _TuneSettings()
 
 
-class Fleet:
+class Fleet(EventSource):
     def __init__(self, problem: Problem | OwnProblem, store: Store) -> None:
         self._problem, self._store = problem, store
-        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        super().__init__()
         self._closing = threading.Event()
         self._dismissing = threading.Event()  # the present workers
         self._relay: Any = None
         self._stall = stall_seconds()
         self._thread = threading.Thread(target=self._run, daemon=True, name="fleet")
         self._thread.start()
-
-    def events(self, timeout: float) -> list[Event]:
-        events = []
-        with suppress(queue.Empty):
-            events.append(self._events.get(timeout=timeout))
-            while True:
-                events.append(self._events.get_nowait())
-        return events
 
     def answer(self, replies: dict[str, Reply]) -> None:
         self._relay.answer.remote(replies)
@@ -144,6 +136,7 @@ class Fleet:
                     run_config=tune.RunConfig(
                         storage_path=str(folder),
                         verbose=0,
+                        progress_reporter=tune.CLIReporter(),  # the one for Jupyter would clear the cell's output
                         stop=_DismissingStopper(self._dismissing, self._relay),
                         failure_config=tune.FailureConfig(max_failures=-1),
                         checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from ray._common import utils
-from ray._private import node, ray_constants
+from ray._private import node, ray_constants, worker
 from ray._private import utils as private_utils
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
@@ -27,6 +27,11 @@ def forget_token() -> None:
 def on_loopback() -> AbstractContextManager[None]:
     """Ray has a variable for this, but reads it only when it is imported."""
     return _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False)
+
+
+def without_start_hooks() -> AbstractContextManager[None]:
+    """`tune.with_parameters` would move its values into a private Ray, and lose them when that ends."""
+    return _replaced(worker, "_post_init_hooks", [])
 
 
 def without_autoscaler_notices() -> AbstractContextManager[None]:

@@ -16,6 +16,7 @@ from paceline.models.checksums import intact
 from paceline.models.errors import InputError
 from paceline.search.checks.own_problem import OwnProblem
 from paceline.search.checks.problem import Problem
+from paceline.search.cluster import local
 from paceline.search.driver.lease import Lease, LeaseLost
 from paceline.search.driver.progress import Progress
 from paceline.search.driver.workers import Workers
@@ -45,7 +46,7 @@ class Driver:
         self._study, self._problem, self._stop = study, problem, stop
         self._lease = Lease(study, stop)
         self._coordinator: Coordinator | None = None
-        self._fleet: Fleet | None = None
+        self._fleet: Fleet | local.LocalFleet | None = None
 
     def drive(self, sampler: BaseSampler | None, pruner: BasePruner | None) -> tuple[StudyState, str | None]:
         """Returns the final state and its reason, which a full disk may have kept out of the storage."""
@@ -102,9 +103,14 @@ class Driver:
         except Exception as error:  # readers will see an interrupted study, which resumes just as well
             log.warning("The study's final state could not be stored: %s", redact(str(error)))
 
+    def _start_fleet(self) -> Fleet | local.LocalFleet:
+        problem, store = self._problem, self._study.store
+        if isinstance(problem, OwnProblem) and local.suffices(problem.space.spec):
+            return local.LocalFleet(problem, store)
+        return self._in_background(lambda: import_module("paceline.search.cluster.fleet")).Fleet(problem, store)
+
     def _train(self, coordinator: Coordinator, progress: Progress) -> None:
-        module = self._in_background(lambda: import_module("paceline.search.cluster.fleet"))
-        fleet = self._fleet = module.Fleet(self._problem, self._study.store)
+        fleet = self._fleet = self._start_fleet()
         workers, warmed = Workers(coordinator, fleet.leave_gpus), False
         while not coordinator.done:
             events = fleet.events(TICK)

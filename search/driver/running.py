@@ -11,8 +11,10 @@ from typing import Any
 from optuna.pruners import BasePruner
 from optuna.samplers import BaseSampler
 
+from paceline.models.custom.code import same_code
 from paceline.models.errors import InputError
 from paceline.models.home import restore_home
+from paceline.search.checks.given import NOTHING, Given, with_objects
 from paceline.search.checks.own_problem import OwnProblem
 from paceline.search.checks.problem import Problem
 from paceline.search.checks.user_process import UserProcess
@@ -20,11 +22,12 @@ from paceline.search.cluster.connection import check_address
 from paceline.search.driver.lease import await_vacancy
 from paceline.search.driver.main_loop import Driver
 from paceline.search.errors import Conflict
+from paceline.search.results import notebook
 from paceline.search.results.result import Result
 from paceline.search.results.summary import summarise
 from paceline.search.spec.changes import check_kinds, continued, extends
-from paceline.search.spec.parsing import read_spec
-from paceline.search.spec.study_spec import StudySpec, parse_spec
+from paceline.search.spec.parsing import read_content
+from paceline.search.spec.study_spec import StudySpec
 from paceline.search.storage.record import Origin
 from paceline.search.storage.trials import ranked
 from paceline.search.studies import Studies, Study, UnknownStudy
@@ -35,6 +38,9 @@ WARM_START_TRIALS = 8
 def run(
     spec: StudySpec | Mapping[str, Any] | str | Path,
     *,
+    model: Any = None,
+    data: Any = None,
+    train: Any = None,
     sampler: BaseSampler | None = None,
     pruner: BasePruner | None = None,
     folder: Path | None = None,
@@ -42,18 +48,19 @@ def run(
 ) -> Result:
     """Runs, resumes or extends a study, given as a spec, a preset's name or a file.
 
-    `sampler` and `pruner` replace the spec's. Relative paths are looked for in `folder`. Setting `stop` ends the study
-    early; without one, SIGINT and SIGTERM do, and then take their usual effect.
+    `model`, `data`, `train`, `sampler` and `pruner` replace the spec's with objects. Relative paths are looked for in
+    `folder`. Setting `stop` ends the study early; without one, SIGINT and SIGTERM do, and then take their usual effect.
 
     Bad input raises `InputError` before Ray starts. A study that fails later is returned with its state and reason.
     """
     restore_home()
     if isinstance(spec, str | Path):
-        spec, own_folder = read_spec(spec)
+        spec, own_folder = read_content(spec)
         folder = folder or own_folder
-    spec = parse_spec(spec)
+    folder = Path(folder or Path.cwd())
+    spec, given = with_objects(spec, folder, model, data, train)
     with closing(UserProcess(stop)) as process:
-        problem, studies = check(spec, folder or Path.cwd(), process), Studies()
+        problem, studies = check(spec, folder, process, given), Studies()
         with suppress(UnknownStudy):
             await_vacancy(studies.get(spec.name))
         study = studies.admit(problem.space.spec)
@@ -61,19 +68,23 @@ def run(
             study.set("origin", problem.origin())
         if spec.warm_start and study.record().warm_start is None:
             study.set("warm_start", _best_settings(studies.get(spec.warm_start), problem))
-        with _stopping(stop) as event:
+        with _stopping(stop) as event, notebook.live(spec.name):
             state, reason = Driver(study, problem, event).drive(sampler, pruner)
     return Result(summarise(study).model_copy(update={"state": state, "reason": reason}), study)
 
 
-def check(spec: StudySpec, folder: Path, process: UserProcess | None = None) -> Problem | OwnProblem:
+def check(
+    spec: StudySpec, folder: Path, process: UserProcess | None = None, given: Given = NOTHING
+) -> Problem | OwnProblem:
     """Raises `InputError` unless the spec suits its model, its data and any stored study of its name."""
     if sys.platform != "linux":
         raise InputError("studies run on Linux only. Use the Docker image, or submit the study to a Linux machine")
     check_address()
 
     def pose(spec: StudySpec, legacy: bool = False) -> Problem | OwnProblem:
-        return OwnProblem.of(spec, folder, process) if spec.train else Problem.of(spec, folder, legacy, process)
+        if spec.train:
+            return OwnProblem.of(spec, folder, process, given.function)
+        return Problem.of(spec, folder, legacy, process, given)
 
     try:
         stored = Studies().get(spec.name)
@@ -92,9 +103,9 @@ def check(spec: StudySpec, folder: Path, process: UserProcess | None = None) -> 
 def check_origin(study: Study, origin: Origin) -> None:
     """Scores from other data or other code cannot be compared with the stored ones."""
     stored = study.record().origin or origin
-    source = "source of its function" if study.spec.train else "model's source"
+    source = "code or data in its function" if study.spec.train else "model's source"
     for then, now, what in ((stored.data, origin.data, "data"), (stored.code, origin.code, source)):
-        if then != now and _has_trained(study):
+        if not same_code(then, now) and _has_trained(study):
             raise Conflict(
                 f"study {study.name} began with other {what} (fingerprint {then:.12}, now {now:.12}). "
                 "Restore it, or use a new name"

@@ -1,7 +1,7 @@
 """What `run` returns."""
 
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,20 +9,23 @@ from typing import TYPE_CHECKING, Any
 import optuna
 
 from paceline.models.errors import InputError
+from paceline.search.results import notebook
 from paceline.search.results.summary import Summary, summarise
+from paceline.search.results.wording import findings
 from paceline.search.storage.mlflow_paths import follow_home
 from paceline.search.studies import Studies, Study
 
 if TYPE_CHECKING:
     import pandas as pd
+    import plotly.graph_objects as go
 
     from paceline.models.predictor import Predictor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Result:
     details: Summary
-    _stored: Study = field(repr=False)
+    _stored: Study
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -54,6 +57,26 @@ class Result:
         frame = pd.DataFrame(rows, columns=None if rows else list(names))
         return frame[[*names, *frame.columns.difference(list(names), sort=False)]]
 
+    def plot(self, kind: str = "history") -> go.Figure:
+        """A Plotly figure of one of `paceline.search.plots.KINDS`."""
+        from paceline.search import plots
+
+        if (drawn := plots.figure(self._stored, kind)) is None:
+            raise InputError(f"study {self._stored.name} has nothing to show in a plot of {kind}")
+        return drawn
+
+    def files(self, trial: int, folder: str | Path) -> Path:
+        """Copies what a training function saved in that trial, with its output, to the folder."""
+        (target := Path(folder)).mkdir(parents=True, exist_ok=True)
+        (self._stored.store / "trials" / str(trial)).download(target)
+        return target
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{heading:<11} {text}" for heading, text in findings(self.details))
+
+    def _repr_html_(self) -> str:
+        return notebook.summary_html(self.details)
+
     @cached_property
     def model(self) -> Predictor:
         """The winner. Its `predict` takes rows in the data's own units."""
@@ -61,7 +84,7 @@ class Result:
         if store is None:
             why = "has `confirm: none`" if self._stored.spec.confirm is None else f"is {self.state}"
             if self._stored.spec.train:
-                why = f"runs a function of yours. What trial N saved is in {self._stored.store.path}/trials/N"
+                why = "runs a function of yours. `result.files(trial, folder)` gives what a trial saved"
             raise InputError(f"study {self._stored.name} has no model, because it {why}")
         from paceline.models.predictor import Predictor
 

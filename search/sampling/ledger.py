@@ -5,6 +5,7 @@ it can, a new trial in one: against a database, a plain `study.ask()` costs a ro
 """
 
 import copy
+import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
@@ -24,10 +25,13 @@ from paceline.search.sampling.history import History
 from paceline.search.sampling.untried import Unrepeated, Untried
 from paceline.search.spec import domains
 from paceline.search.spec.space import Space, flattened
+from paceline.search.storage.record import finite
+from paceline.search.storage.trials import at_rungs
 from paceline.search.storage.writing import Change, Entries, entries, write
 from paceline.search.studies import Study
 
 RIVALS = 256  # a trial is pruned against this many of the latest that reached its rung
+POINTS = 100  # about the most of a curve that Optuna's own plots get, since a journal takes a line for each
 
 
 class _Memory(InMemoryStorage):
@@ -111,6 +115,10 @@ class Ledger:
     def _restore(self, stored: FrozenTrial) -> None:
         trial = copy.copy(stored)
         trial.user_attrs = {key: value for key, value in stored.user_attrs.items() if key != "outcome"}
+        trial.intermediate_values = at_rungs(stored)
+        if stored.state == TrialState.PRUNED and trial.intermediate_values:  # as Optuna set it in memory
+            last = trial.intermediate_values[max(trial.intermediate_values)]
+            trial.values = None if math.isnan(last) else [last]
         self._space.learn(stored)
         if not self._space.open:  # ranges may have been widened since, and samplers learn only from trials with theirs
             trial.distributions = {n: self._space.distributions.get(n, d) for n, d in stored.distributions.items()}
@@ -247,14 +255,32 @@ class Ledger:
 
     def _change(self, number: int) -> Change:
         trial, saved = copy.copy(self._memory.get_trial(number)), self._saved.get(number)
+        redrawn = trial.state.is_finished() and not self._space.spec.train
         if trial.state.is_finished():
-            trial.user_attrs = trial.user_attrs | {"outcome": self._outcomes[number]}
+            outcome = self._outcomes[number]
+            trial.user_attrs = trial.user_attrs | {
+                "outcome": outcome | (self._redraw(trial, outcome) if redrawn else {})
+            }
         else:
             trial.state = TrialState.RUNNING if number in self.running else TrialState.WAITING
         if saved is None:
             return Change(trial, None, entries(trial), moved=True)
-        lacking = {name: value for name, value in entries(trial).items() if name not in saved.entries}
-        return Change(trial, saved.trial_id, lacking, moved=trial.state != saved.state)
+        kept = {name for name in saved.entries if not (redrawn and name[0] == "intermediate_values")}
+        lacking = {name: value for name, value in entries(trial).items() if name not in kept}
+        return Change(trial, saved.trial_id, lacking, trial.state != saved.state, redrawn)
+
+    def _redraw(self, trial: FrozenTrial, outcome: dict) -> dict[str, Any]:
+        """Gives Optuna the curve that users see, and returns what the pruner saw instead, to be kept beside it."""
+        rungs, curve = trial.intermediate_values, outcome.get("curve", {}).get(self._space.spec.objective[0], [])
+        stride, marked = math.ceil(len(curve) / POINTS), {1, len(curve), outcome.get("best_epoch"), *rungs}
+        trial.intermediate_values = {
+            epoch: value
+            for epoch, value in enumerate(curve, 1)
+            if value is not None and (epoch % stride == 0 or epoch in marked)
+        }
+        if trial.state == TrialState.PRUNED and trial.values and curve and curve[-1] is not None:
+            trial.values = [curve[-1]]
+        return {"rungs": [[epoch, finite(value)] for epoch, value in rungs.items()]}
 
     def _compete(self, number: int, epochs: Iterable[int]) -> None:
         """Rivals are kept by rung: with hundreds of trials at once, none of the newest has reached a late one."""

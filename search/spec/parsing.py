@@ -103,6 +103,14 @@ def for_file(name: str, path: str, label: str | None = None) -> dict[str, Any]:
 
 def read_spec(study: str | Path, overrides: Iterable[str] = (), label: str | None = None) -> tuple[StudySpec, Path]:
     """The spec of a preset, a file or bare data after `a.b=value` overrides, and where its paths start."""
+    content, folder = read_content(study, overrides, label)
+    return parse_spec(content), folder
+
+
+def read_content(
+    study: str | Path, overrides: Iterable[str] = (), label: str | None = None
+) -> tuple[dict[str, Any], Path]:
+    """As `read_spec`, before the spec is checked."""
     path = PRESETS.get(str(study), Path(study))
     if _is_data(path):
         path = Path(os.path.abspath(path))  # noqa: PTH100, since `resolve` would rename a link
@@ -112,7 +120,7 @@ def read_spec(study: str | Path, overrides: Iterable[str] = (), label: str | Non
         overrides = [*overrides, *[f"data.label={json.dumps(label)}"] * (label is not None)]
     for override in overrides:
         content = _override(content, override)
-    return parse_spec(content), Path.cwd() if str(study) in PRESETS else path.absolute().parent
+    return content, Path.cwd() if str(study) in PRESETS else path.absolute().parent
 
 
 def _is_data(path: Path) -> bool:

@@ -63,10 +63,6 @@ class Store:
         return Store(self.root, f"{self.folder}/{name}")
 
     @property
-    def path(self) -> str:
-        return self.root.rstrip("/") + self.folder
-
-    @property
     def _place(self) -> tuple[Any, str]:
         files, path = _file_system(self.root)
         return files, path.rstrip("/") + self.folder

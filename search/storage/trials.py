@@ -1,5 +1,6 @@
 """A stored trial as users see it, and how trials rank."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -54,7 +55,7 @@ class Trial:
         metrics = dict(zip(spec.objective, trial.values if trial.state == TrialState.COMPLETE else (), strict=False))
         best = outcome.get("best_epoch")
         metrics |= {name: values[:best][-1] for name, values in curve.items()}
-        rungs = {epoch: finite(value) for epoch, value in sorted(trial.intermediate_values.items())}
+        rungs = {epoch: finite(value) for epoch, value in sorted(at_rungs(trial).items())}
         state: TrialStateName = _NAMES[trial.state]
         state = "diverged" if outcome.get("diverged") else "skipped" if outcome.get("skipped") else state
         value = metrics.get(spec.objective[0], rungs.get(max(rungs, default=0)))
@@ -83,6 +84,12 @@ class Trial:
     @property
     def finished(self) -> bool:
         return self.state not in ("waiting", "running")
+
+
+def at_rungs(trial: FrozenTrial) -> dict[int, float]:
+    """What the pruner was shown. Once a model's trial has ended, its intermediate values are its whole curve."""
+    rungs = trial.user_attrs.get("outcome", {}).get("rungs")
+    return trial.intermediate_values if rungs is None else {e: math.nan if v is None else v for e, v in rungs}
 
 
 def their_attrs(trial: FrozenTrial) -> dict[str, Any]:

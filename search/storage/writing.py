@@ -12,7 +12,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from optuna.distributions import distribution_to_json
-from optuna.storages import BaseStorage, RDBStorage
+from optuna.storages import BaseStorage, JournalStorage, RDBStorage
+from optuna.storages.journal._storage import JournalOperation
 from optuna.trial import FrozenTrial
 
 from paceline.search.errors import StudyFailed
@@ -27,6 +28,7 @@ class Change:
     trial_id: int | None  # the storage's, once it holds the trial
     entries: Entries  # that the storage lacks
     moved: bool  # whether the stored state is another
+    redrawn: bool = False  # whether its intermediate values replace the stored ones
 
 
 def study_ids(storage: BaseStorage) -> dict[str, int]:
@@ -61,8 +63,15 @@ def _write_one(storage: BaseStorage, study_id: int, change: Change) -> int:
         if part == "params":
             distribution = trial.distributions[key]
             storage.set_trial_param(trial_id, key, distribution.to_internal_repr(value), distribution)
-        else:
+        elif part != "intermediate_values":
             getattr(storage, f"set_trial_{part[:-1]}")(trial_id, key, value)
+    points = {step: value for (part, step), value in change.entries.items() if part == "intermediate_values"}
+    if points and isinstance(storage, JournalStorage):  # in one append, since each takes the lock
+        line = {"op_code": JournalOperation.SET_TRIAL_INTERMEDIATE_VALUE, "worker_id": "", "trial_id": trial_id}
+        storage._backend.append_logs([line | {"step": step, "intermediate_value": points[step]} for step in points])
+    else:
+        for step, value in points.items():
+            storage.set_trial_intermediate_value(trial_id, step, value)
     if change.moved:  # last, because a finished trial takes no more writes
         storage.set_trial_state_values(trial_id, trial.state, trial.values)
     return trial_id
@@ -85,6 +94,9 @@ def _write_rows(connection: Any, study_id: int, changes: list[Change]) -> list[i
     if ended := [change.trial_id for change in stored if change.trial.state.is_finished()]:
         # A study copied from a journal may hold the outcome of a trial whose end was cut short.
         connection.execute(attrs.delete().where(attrs.c.trial_id.in_(ended), attrs.c.key == "outcome"))
+    if redrawn := [change.trial_id for change in stored if change.redrawn]:
+        points = tables["trial_intermediate_values"]
+        connection.execute(points.delete().where(points.c.trial_id.in_(redrawn)))
     rows = defaultdict(list)
     for change, trial_id in zip(changes, ids, strict=True):
         for table, row in _rows(change):

@@ -21,7 +21,7 @@ from paceline.models.model import Model
 from paceline.search.imports import uncollected
 from paceline.search.spec.study_spec import StudySpec
 from paceline.search.storage.file_store import Store
-from paceline.search.worker.messages import Pulse, Request, Unusable
+from paceline.search.worker.messages import IDLE_SECONDS, REPORT_SECONDS, Pulse, Request, Unusable
 from paceline.search.worker.own.function import Function
 from paceline.search.worker.own.training import OwnTraining
 from paceline.search.worker.watchdog import Watchdog
@@ -30,9 +30,7 @@ if TYPE_CHECKING:  # the driver imports this module, and needs no torch for it
     from paceline.search.worker.training import Training
 
 STEP_SECONDS = 5.0  # Tune hears from a worker this often
-REPORT_SECONDS = 0.5  # and the coordinator this often, when nothing is urgent
 PATIENCE = 0.05  # share of an epoch's time to wait for a verdict, which can save a whole epoch
-IDLE_SECONDS = 0.2  # between the requests of a worker that has nothing to do
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from typing import Any, Literal
 from paceline.search.storage.record import MemberResult, finite
 from paceline.search.worker.curves import plain
 
+REPORT_SECONDS = 0.5  # between the requests of a worker, when nothing is urgent
+IDLE_SECONDS = 0.2  # and when it has nothing to do
 OUTPUTS = "outputs"  # the study's folder of networks' validation outputs, each at its best epoch
 
 

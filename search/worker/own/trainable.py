@@ -14,8 +14,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ray import tune
+import ray
+from ray import cloudpickle, tune
 from ray.train._internal import session as ray_session
+from ray.tune.registry import _ParameterRegistry
 from ray.tune.result import AUTO_RESULT_KEYS
 
 from paceline.search.worker.own.session import Ended, Session, numbers
@@ -33,6 +35,20 @@ def call(trainable: Any, session: Session, stop: Mapping[str, float]) -> None:
         (_step if inspect.isclass(trainable) else _call)(trainable, trial)
     finally:
         ray_session._session = None
+
+
+def dumps(function: Any) -> bytes:
+    """Pickles it for a process that has no Ray, with the values that `tune.with_parameters` has put in this one's."""
+
+    class Pickler(cloudpickle.CloudPickler):
+        def reducer_override(self, value: Any) -> Any:
+            if not isinstance(value, _ParameterRegistry):
+                return super().reducer_override(value)
+            held = {name: ray.get(reference) for name, reference in value.references.items()}
+            return _ParameterRegistry, (), {"to_flush": held | value.to_flush}
+
+    Pickler(content := io.BytesIO()).dump(function)
+    return content.getvalue()
 
 
 def _call(function: Callable[..., Any], trial: _TuneSession) -> None:

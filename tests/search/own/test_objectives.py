@@ -110,6 +110,16 @@ def test_trial_knows_its_number_its_study_and_its_attributes(tmp_path):
     assert list(run.result.trials["size"]) == [0, 10, 20, 30, 40]
 
 
+def test_trials_are_stored_in_a_database_as_in_a_journal(tmp_path, monkeypatch):
+    write(tmp_path, BRANCHES)
+    journal = Local(tmp_path, trials=12)
+    monkeypatch.setenv("PACELINE_STORAGE", f"sqlite:///{tmp_path}/studies.db")
+    stored = [
+        [(t.state, t.params, t.rungs, t.curve) for t in run.trials] for run in (journal, Local(tmp_path, trials=12))
+    ]
+    assert stored[0] == stored[1]
+
+
 def test_several_values_give_a_pareto_front(tmp_path):
     write(tmp_path, "def train(trial):\n x = trial.suggest_float('x', 0, 1)\n return x, min(x, 0.5)")
     run = Local(tmp_path, trials=14, objective=["cost", "gain"], maximize=["gain"])

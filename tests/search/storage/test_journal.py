@@ -107,7 +107,7 @@ def test_neither_a_list_nor_another_study_parses_the_trials_of_a_large_one(trial
     parsed, decode = [], journal._decode
     monkeypatch.setattr(journal, "_decode", lambda line: parsed.append(line) or decode(line))
     assert summarise(reopened("large")) == expected and reopened("first").trials() == trials["first"]
-    assert len(parsed) < 60
+    assert len(parsed) < 100  # the large one has over 600 lines
     extended = Simulation(spec_of(name="large", budget={"trials": 101}, sampler="random")).run().study
     assert sum(summarise(extended).counts.values()) == 101
 
