@@ -47,6 +47,11 @@ class Engine(ABC):
         """Tells apart the variants of one engine."""
         return self.name
 
+    @property
+    def notes(self) -> set[str]:
+        """What a user should know of the steps so far."""
+        return set()
+
     @abstractmethod
     def load(self, slot: int, params: Any, state: State) -> None:
         """Puts a member in a slot. Without optimizer entries in `state`, its optimizer starts afresh."""

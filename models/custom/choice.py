@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from paceline.models.custom.engines import ChannelsLastOneByOne, OneByOne, Stacked, Streams
+from paceline.models.custom.engines import ChannelsLastOneByOne, OneByOne, Simd, Stacked, Streams
 from paceline.models.custom.trace import Trace
 from paceline.models.data.dataset import Schema
 from paceline.models.engine import Engine, Option, Unavailable
@@ -21,6 +21,7 @@ type Kind = type[OneByOne | Stacked | Streams]
 
 CPU_VALUES = 8_000_000  # that a stacked step may touch: past this it waits for memory, and stacking gains nothing
 CPU_SLOTS, GPU_SLOTS = 16, 32
+LEAST_SIMD_BATCH = 8  # a smaller one would leave most lanes empty
 # Stacked, these become grouped convolutions, which are slower than separate ones.
 CONVOLUTIONS = {"conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
 
@@ -53,7 +54,7 @@ def _kinds(model: CustomModel, params: Params, schema: Schema, device: torch.dev
     if not trace.obstacle and device.type == "cuda":
         kinds.append(Streams)
     if device.type == "cpu" and "conv2d" in trace.calls and not trace.recomputes and "as_strided" not in trace.calls:
-        kinds.append(ChannelsLastOneByOne)
+        kinds += [Simd] * (params.batch_size >= LEAST_SIMD_BATCH) + [ChannelsLastOneByOne]
     return kinds
 
 

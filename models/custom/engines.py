@@ -1,4 +1,4 @@
-"""Three ways to train K copies of an unchanged module."""
+"""Several ways to train K copies of an unchanged module."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -15,7 +15,8 @@ from paceline.models.custom.constants import brought_to
 from paceline.models.custom.generators import seeded
 from paceline.models.data.dataset import Schema
 from paceline.models.device import move
-from paceline.models.engine import Batch, Engine, Memory, State
+from paceline.models.engine import Batch, Engine, Memory, State, Unavailable
+from paceline.models.engines import simd
 from paceline.models.engines.graphs import fan_out
 from paceline.models.engines.reference import ReferenceEngine, running_statistics, snapshot, trainable
 from paceline.models.engines.stack import Stack
@@ -38,10 +39,13 @@ class OneByOne(ReferenceEngine):
         super().__init__(model, params, schema, slots, device)
         self._trace = model.trace(params, schema)
 
+    def _mode(self, key: Tensor) -> dropout.Masked:
+        return dropout.Masked(dropout.keyed(key), self.channels_last)
+
     def _differentiate(self, module: nn.Module, x: Tensor, y: Tensor, key: Tensor) -> Tensor:
         with seeded(int(key), x.device) if self._trace.obstacle else nullcontext(), brought_to(x.device):
             # A layer that runs again in the backward pass must meet the same mask, which only torch can arrange.
-            with nullcontext() if self._trace.recomputes else dropout.Masked(dropout.keyed(key), self.channels_last):
+            with nullcontext() if self._trace.recomputes else self._mode(key):
                 outputs = module(x)
             loss = self._model.loss(outputs, y)
             loss.backward()
@@ -50,7 +54,7 @@ class OneByOne(ReferenceEngine):
     def predict(self, x: Tensor) -> Tensor:
         def call(module: nn.Module, rows: Tensor) -> Tensor:
             key = rows.new_zeros((), dtype=torch.int32)
-            with seeded(0, x.device), brought_to(x.device), dropout.Masked(dropout.keyed(key), self.channels_last):
+            with seeded(0, x.device), brought_to(x.device), self._mode(key):
                 return module(rows)
 
         return self._evaluate(x, call)
@@ -61,6 +65,30 @@ class ChannelsLastOneByOne(OneByOne):
 
     channels_last = True
     label = "members (channels-last)"
+
+
+class Simd(OneByOne):
+    """Convolutions, and the layers between them, run on Numba's kernels."""
+
+    name = "simd"
+
+    def __init__(self, model: CustomModel, params: Params, schema: Schema, slots: int, device: torch.device) -> None:
+        if obstacle := simd.obstacle():
+            raise Unavailable(f"the simd engine is not used: {obstacle}")
+        from paceline.models.custom.lanes import InLanes
+        from paceline.models.engines.simd.compiling import match_torch_threads
+
+        super().__init__(model, params, schema, slots, device)
+        match_torch_threads()
+        self._in_lanes, self._uncovered = InLanes, set[str]()
+
+    @property
+    def notes(self) -> set[str]:
+        names = ", ".join(sorted(self._uncovered))
+        return {f"the simd engine leaves these calls to PyTorch, which is slower: {names}"} if names else set()
+
+    def _mode(self, key: Tensor) -> dropout.Masked:
+        return self._in_lanes(key, self._uncovered)
 
 
 class _OneModule(Engine):

@@ -130,12 +130,13 @@ class SResNetModel(Model[SResNetParams]):
 
     def _obstacle(self, params: SResNetParams, schema: Schema, device: torch.device) -> str | None:
         from paceline.models.device import triton_obstacle
+        from paceline.models.engines import simd
         from paceline.models.sresnet import coverage
 
         if self._altered:
             return f"{type(self).__name__} has a network or a loss of its own"
         if device.type == "cpu":
-            return coverage.unfit_numba()
+            return simd.obstacle()
         return coverage.uncovered_shape(params, schema) or triton_obstacle(device)
 
     def check(self, params: SResNetParams, schema: Schema) -> None:

@@ -27,14 +27,6 @@ def uncovered_shape(params: SResNetParams, schema: Schema) -> str | None:
     return None
 
 
-def unfit_numba() -> str | None:
-    try:
-        import numba
-    except ImportError as error:  # such as for a NumPy newer than it knows
-        return f"Numba cannot be imported: {error}"
-    return "NUMBA_DISABLE_JIT is set" if numba.config.DISABLE_JIT else None
-
-
 def member_bytes(params: SResNetParams, schema: Schema, weights: int) -> int:
     """An upper estimate of a slot's memory. A graph keeps a step's memory to itself, so evaluation comes on top."""
     layers = 1 + sum(2 * blocks / 4**group for group, blocks in enumerate(params.groups))

@@ -110,7 +110,7 @@ class Pool:
         for group in list(self._groups.values()):
             try:
                 with doing("training", group.jobs):
-                    cohort = self._place(group)
+                    cohort = self._seat(group)
                     metrics = cohort.train_epoch(
                         [s for key, job in group.jobs.items() if key in averaged for s in job.slots]
                     )
@@ -118,6 +118,7 @@ class Pool:
                 outcomes |= self._disband(group, error)
                 continue
             self.notes.update(self._demoted[key] for key in group.jobs.keys() & self._demoted.keys())
+            self.notes |= cohort.engine.notes
             for key, job in group.jobs.items():
                 job.epoch += 1
                 folds = [metrics[slot] for slot in job.slots]
@@ -135,7 +136,7 @@ class Pool:
             self._limits[shape] = self._slots or self.selector.select(member).option.slots()
         return shape
 
-    def _place(self, group: _Group) -> Cohort:
+    def _seat(self, group: _Group) -> Cohort:
         """Gives every job of the group its slots, in a new cohort if the old one is too small or too large."""
         needed, slots = group.size, group.cohort.slots if group.cohort else 0
         group.slack_epochs = group.slack_epochs + 1 if 2 * needed <= slots else 0

@@ -29,9 +29,9 @@ def seconds(step, device, duration):
     return best
 
 
-def plain(model, params, schema, x, y):
-    module = model.build(params, schema).to(x.device)
-    optimizer = torch.optim.SGD(module.parameters(), params.eta, params.momentum, weight_decay=1e-4)
+def plain(model, params, schema, x, y, layout=torch.contiguous_format, wrap=lambda module: module):
+    module, x = wrap(model.build(params, schema).to(x.device, memory_format=layout)), x.contiguous(memory_format=layout)
+    optimizer = torch.optim.SGD(module.parameters(), params.eta, params.momentum, weight_decay=1e-4, fused=True)
 
     def step():
         optimizer.zero_grad()
@@ -63,7 +63,7 @@ def main():
     torch.set_num_threads(1)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     kinds = [engines.Stacked, engines.Streams] if device.type == "cuda" else [engines.Stacked]
-    methods = [(engines.OneByOne, 1), (engines.ChannelsLastOneByOne, 1)]
+    methods = [(engines.OneByOne, 1), (engines.ChannelsLastOneByOne, 1)] + [(engines.Simd, 1)] * (device.type == "cpu")
     methods += [(kind, slots) for kind in kinds for slots in options.slots]
     print(f"Speed-up of a member's step over plain PyTorch, on the {device.type}")
     for name in options.models:

@@ -8,12 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import prange
 
-from paceline.models.sresnet import NORM_EPSILON, NORM_MOMENTUM
-from paceline.models.sresnet.simd.compiling import inlined, kernel
-from paceline.models.sresnet.simd.lanes import LANES, draws, full, load, spread, store
-
-COLUMNS = 6  # of `norm`, which has a row for each map
-MEAN, SCALE, BETA, INVERSE_SD, SLOPE, OFFSET = range(COLUMNS)
+from paceline.models.engines.simd.compiling import inlined, kernel
+from paceline.models.engines.simd.lanes import draws, full, load, spread, store
+from paceline.models.engines.simd.norm import BETA, MEAN, OFFSET, SCALE, SLOPE
 
 
 class DropoutKeys(NamedTuple):
@@ -21,53 +18,6 @@ class DropoutKeys(NamedTuple):
     multipliers: np.ndarray  # int32, one for each element of a sample
     below: float  # the `masks.threshold`
     gain: np.ndarray  # [blocks, LANES], the factor of what is kept; 0 past the end of the batch
-
-
-@kernel
-def normalise(
-    sums: np.ndarray,
-    samples: int,
-    pixels: int,
-    gamma: np.ndarray,
-    beta: np.ndarray,
-    running_mean: np.ndarray,
-    running_variance: np.ndarray,
-    batches: np.ndarray,
-    norm: np.ndarray,
-) -> None:
-    """Fills `norm` from a convolution's `sums` over a batch, or without any from the running statistics."""
-    batches[0] += len(sums) > 0
-    count = samples * pixels
-    for m in range(len(norm)):
-        mean, variance = running_mean[m], running_variance[m]
-        if len(sums):
-            mean = square = 0.0
-            for block in range(len(sums)):
-                for lane in range(LANES):
-                    own = np.float64(sums[block, m, 0, lane])
-                    # A few single values can lie so close that their variance needs their squares in float64.
-                    mean, square = mean + own, square + (own * own if pixels == 1 else sums[block, m, 1, lane])
-            mean /= count
-            variance = abs(square / count - mean * mean)  # rounding can take it below 0
-            running_mean[m] += NORM_MOMENTUM * (mean - running_mean[m])
-            running_variance[m] += NORM_MOMENTUM * (variance * count / (count - 1) - running_variance[m])
-        inverse_sd = (variance + NORM_EPSILON) ** -0.5
-        norm[m, MEAN], norm[m, SCALE], norm[m, BETA] = mean, gamma[m] * inverse_sd, beta[m]
-        norm[m, INVERSE_SD] = inverse_sd
-
-
-@kernel
-def normalise_backward(
-    sums: np.ndarray, count: int, norm: np.ndarray, grad_gamma: np.ndarray, grad_beta: np.ndarray
-) -> None:
-    """Completes `norm` from the `sums` of `activate_backward`."""
-    for m in range(len(norm)):
-        plain = centred = 0.0
-        for block in range(len(sums)):
-            for lane in range(LANES):
-                plain, centred = plain + sums[block, m, 0, lane], centred + sums[block, m, 1, lane]
-        grad_beta[m], grad_gamma[m] = plain, centred * norm[m, INVERSE_SD]
-        norm[m, SLOPE], norm[m, OFFSET] = grad_gamma[m] * norm[m, INVERSE_SD] / count, plain / count
 
 
 @inlined

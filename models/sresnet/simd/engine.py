@@ -11,14 +11,15 @@ from torch import Tensor, nn
 from paceline.models import masks
 from paceline.models.engine import State
 from paceline.models.engines.reference import ReferenceEngine
+from paceline.models.engines.simd import maps, windows
+from paceline.models.engines.simd.compiling import match_torch_threads
+from paceline.models.engines.simd.lanes import LANES
 from paceline.models.params import Params
-from paceline.models.sresnet.simd import maps
 from paceline.models.sresnet.simd.activation import DropoutKeys
-from paceline.models.sresnet.simd.compiling import match_torch_threads
-from paceline.models.sresnet.simd.lanes import LANES
 from paceline.models.sresnet.simd.layer import SimdLayer
 
 NO_KEYS = np.zeros((0, LANES), np.int32)
+POOL = windows.Window(2, 2, 2)
 
 
 class _Pass(NamedTuple):
@@ -29,7 +30,7 @@ class _Pass(NamedTuple):
     keep_all: DropoutKeys
     dropouts: list[DropoutKeys]  # by layer
     gates: np.ndarray  # by residual block, each [blocks, LANES]
-    unpooled: list[np.ndarray]
+    pools: list[tuple[np.ndarray, np.ndarray]]  # before and after
 
 
 class SimdEngine(ReferenceEngine):
@@ -51,8 +52,9 @@ class _Network(nn.Module):
 
     def __init__(self, plain: Any, input_shape: tuple[int, ...]) -> None:
         super().__init__()
-        self.plain, threads = plain, match_torch_threads()
-        self._layers = [SimdLayer(layer, threads) for layer in (*plain.layers, plain.dense)]
+        self.plain = plain
+        match_torch_threads()
+        self._layers = [SimdLayer(layer) for layer in (*plain.layers, plain.dense)]
         largest = max(math.prod(input_shape[1:]) * plain.width, self._layers[-1].units)
         self._multipliers = masks.multipliers(largest, torch.device("cpu")).numpy()
         self._p_s, self._gain, self._below_p_h = (kept.item() for kept in (plain.p_s, plain.gain, plain.below_p_h))
@@ -72,20 +74,23 @@ class _Network(nn.Module):
         loss.backward()
         assert hidden.grad is not None
         stem, *layers, dense = self._layers
-        grad = dense.input_gradient(dense.backward(maps.from_rows(hidden.grad.numpy()[:, None, None]))).reshape(h.shape)
+        grad = dense.input_gradient(dense.backward(maps.from_images(hidden.grad.numpy()[:, :, None, None]))).reshape(
+            h.shape
+        )
         for blocks in reversed(self.plain.groups):
             for _ in range(blocks):
                 second, first = layers.pop(), layers.pop()
                 grad = first.input_gradient(first.backward(second.input_gradient(second.backward(grad))), grad)
-            if run.unpooled:
-                grad = maps.pool_backward(run.unpooled.pop(), grad)
+            if run.pools:
+                unpooled, pooled = run.pools.pop()
+                grad = windows.max_pool_backward(unpooled, POOL, pooled, grad)
         stem.backward(grad)
         return loss.detach()
 
     def _begin(self, samples: int, key: Tensor | None = None) -> _Pass:
         """With a `key` it is a training pass, with the masks that the plain module would draw."""
         plain, count = self.plain, len(self._layers)
-        real = (np.arange(samples + -samples % LANES) < samples).astype(np.float32).reshape(-1, LANES)
+        real = maps.real_lanes(samples)
         keep_all = DropoutKeys(NO_KEYS, self._multipliers, 0.0, real)
         if key is None:
             return _Pass(samples, False, keep_all, [keep_all] * count, np.stack([real * self._p_s] * count), [])
@@ -97,12 +102,12 @@ class _Network(nn.Module):
         return _Pass(samples, True, keep_all, dropouts, gates, [])
 
     def _trunk(self, x: Tensor, run: _Pass) -> np.ndarray:
-        layers, images, number = self._layers, maps.from_rows(x.numpy().transpose(0, 2, 3, 1)), 1
+        layers, images, number = self._layers, maps.from_images(x.numpy()), 1
         h = layers[0].forward(images, run.keep_all, run.samples, run.training)
         for group, blocks in enumerate(self.plain.groups):
             if group:
-                run.unpooled.append(h)
-                h, images = maps.pool(h), maps.pool(images)
+                run.pools.append((h, h := windows.max_pool(h, POOL)))
+                images = windows.max_pool(images, POOL)
             for _ in range(blocks):
                 inner = layers[number].forward(h, run.dropouts[number], run.samples, run.training)
                 shortcuts = h, images, run.gates[number // 2]

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load, save
 
 from paceline.models import masks, registry
-from paceline.models.custom.engines import ChannelsLastOneByOne, OneByOne, Stacked, Streams
+from paceline.models.custom.engines import ChannelsLastOneByOne, OneByOne, Simd, Stacked, Streams
 from paceline.models.data.dataset import Dataset, Schema
 from paceline.models.device import without_tf32
 from paceline.models.engine import OPTIMIZER
@@ -152,7 +152,7 @@ def test_lock_step_equals_alone_through_a_refill_and_beside_nan(monkeypatch, nam
     ("name", "engine", "device"),
     [
         ("mlp", "stacked", "cpu"),
-        ("cnn", "members", "cpu"),
+        ("cnn", "simd", "cpu"),
         ("transformer", "stacked", "cpu"),
         gpu("mlp", "stacked"),
         gpu("cnn", "streams"),
@@ -274,14 +274,13 @@ def test_gradient_checkpointing_meets_the_same_mask_twice(tmp_path, reentrant):
     torch.testing.assert_close(*states)
 
 
-@pytest.mark.parametrize(
-    ("flatten", "fast"), [("h.view(len(h), -1)", True), ("h.view_as(torch.empty(len(h), 48))", False)]
-)
-def test_maps_flattened_by_view_train_as_written(tmp_path, flatten, fast):
+@pytest.mark.parametrize("kind", [Simd, ChannelsLastOneByOne])
+def test_maps_flattened_by_view_train_as_written(tmp_path, monkeypatch, kind):
     setup = "self.a, self.d = nn.Conv2d(2, 2, 3, padding=1), nn.Dropout2d(p)"
-    model = with_forward(tmp_path, f"h = self.d(self.a(x)); h = self.first({flatten})", setup)
+    model = with_forward(tmp_path, "h = self.d(self.a(x)); h = self.first(h.view(len(h), -1))", setup)
+    force(monkeypatch, model, kind)
     cohort, notes = selected(model, member(model, 1), make_data(), 1)
-    assert (cohort.engine.channels_last, not notes) == (fast, fast)
+    assert (type(cohort.engine), notes) == (kind, "")
     cohort.add(member(model, 1))
     cohort.train_epoch()
     assert_as_alone(cohort, 0)

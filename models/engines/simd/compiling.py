@@ -11,9 +11,10 @@ from typing import Any
 import numba
 import torch
 
-_FOUNDATION = zlib.crc32(b"".join(Path(__file__).with_name(name).read_bytes() for name in ("compiling.py", "lanes.py")))
+_FOUNDATION = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
 inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)  # for several kernels
 
 
 def kernel(function: Callable[..., Any], parallel: bool = False) -> Any:
@@ -26,15 +27,18 @@ def kernel(function: Callable[..., Any], parallel: bool = False) -> Any:
 
 
 @cache
-def threaded(serial: Any) -> Any:
+def _threaded(serial: Any) -> Any:
     """The same kernel, with its `prange` shared among threads. Each sum is one thread's, so the result is the same."""
     return kernel(serial.py_func, parallel=True)
 
 
-def match_torch_threads() -> int:
-    """Gives `threaded` kernels as many threads as torch has, and returns that number."""
-    threads = torch.get_num_threads()
-    if threads > 1:
+def launch(serial: Any, *arguments: Any) -> None:
+    """Runs a kernel that has a `prange`, on as many threads as torch has."""
+    (serial if torch.get_num_threads() == 1 else _threaded(serial))(*arguments)
+
+
+def match_torch_threads() -> None:
+    """Call before the first `launch`."""
+    if (threads := torch.get_num_threads()) > 1:
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         torch.set_num_threads(threads)  # the two may share an OpenMP, which Numba's start sets to all cores
-    return threads

@@ -1,0 +1,229 @@
+"""Runs an unchanged module on the SIMD kernels, call by call.
+
+A convolution gives the module a stand-in, which has the right shape and carries the real values as maps. Calls that the
+kernels cover go from maps to maps. Any other gets an ordinary tensor and runs in PyTorch.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from paceline.models import masks, torch_internals
+from paceline.models.custom import dropout
+from paceline.models.engines.simd import functions
+from paceline.models.engines.simd.lanes import LANES
+from paceline.models.engines.simd.windows import Window
+
+_VALUES = "paceline_values"  # the attribute that makes a tensor a stand-in
+_BLANK = torch.tensor(torch.nan)  # so that the check against the plain module notices any use of a stand-in itself
+_METADATA = {"size", "dim", "numel", "__len__", "is_floating_point", "shape", "ndim", "dtype", "device", "is_cuda"}
+# Without a trailing _, which works in place. These treat every value alike, so torch's own run on maps.
+_POINTWISE = {"relu", "relu6", "leaky_relu", "elu", "selu", "gelu", "silu", "mish", "tanh", "sigmoid", "softplus"}
+_POINTWISE |= {"hardtanh", "hardswish", "hardsigmoid", "add", "sub", "mul", "maximum", "contiguous", "clone"}
+_RESHAPING = {"view", "view_as", "reshape", "flatten", "squeeze", "mean"}  # that usually end the convolutions
+
+
+class _Values:
+    """Those of a stand-in: as maps, and once a call has needed that, as an ordinary tensor too."""
+
+    def __init__(self, maps: Tensor, samples: int) -> None:
+        self._maps, self._samples = maps, samples
+        self.images: Tensor | None = None
+        self._version = 0
+
+    def as_maps(self) -> Tensor:
+        if self.images is not None and self._version != torch_internals.version(self.images):  # changed in place
+            self._maps, self._version = functions.FromImages.apply(self.images), torch_internals.version(self.images)
+        return self._maps
+
+    def as_images(self) -> Tensor:
+        if self.images is None:
+            self.images = functions.ToImages.apply(self._maps, self._samples)
+            self._version = torch_internals.version(self.images)
+        return self.images
+
+
+def _values(value: Any) -> _Values | None:
+    return vars(value).get(_VALUES) if type(value) is Tensor else None
+
+
+def _maps(x: Tensor) -> Tensor:
+    return own.as_maps() if (own := _values(x)) else functions.FromImages.apply(x)
+
+
+def _ordinary(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_ordinary, value))
+    return own.as_images() if (own := _values(value)) else value
+
+
+def _stand_in(maps: Tensor, like: Tensor, in_place: bool = False) -> Tensor:
+    _, height, width, channels, _ = maps.shape
+    stand_in = like if in_place else _BLANK.expand(len(like), channels, height, width)
+    setattr(stand_in, _VALUES, _Values(maps, len(like)))
+    return stand_in
+
+
+def _pair(value: Any) -> tuple[int, int]:
+    return (value, value) if isinstance(value, int) else (value[0], value[-1])
+
+
+def _window(x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any = 1) -> Window | None:
+    """None unless the kernels cover it, and it fits the image."""
+    (tall, wide), (down, across), (above, before) = _pair(size), _pair(stride or size), _pair(padding)
+    fits = (
+        x.dim() == 4 and x.dtype == torch.float32 and x.shape[2] + 2 * above >= tall and x.shape[3] + 2 * before >= wide
+    )
+    return Window(tall, wide, down, above, before) if fits and down == across and _pair(dilation) == (1, 1) else None
+
+
+class InLanes(dropout.Masked):
+    """Serves one forward pass. `uncovered` gains the name of each call that took maps out of the kernels."""
+
+    def __init__(self, key: Tensor, uncovered: set[str]) -> None:
+        super().__init__(dropout.keyed(key))
+        self._key, self._uncovered = key, uncovered
+
+    def _call(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        name = getattr(func, "__name__", "")
+        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+        if name in _METADATA:
+            return func(*args, **kwargs)
+        first = args[0][0] if args and type(args[0]) in (list, tuple) and args[0] else args[0] if args else None
+        if _values(first) or name == "conv2d":
+            if name.removesuffix("_") in _POINTWISE:
+                result = _pointwise(func, name, *args, **kwargs)
+            else:
+                result = _COVERED[name](*args, **kwargs) if name in _COVERED else None
+            if result is not None:
+                return result
+            if name not in _RESHAPING:
+                self._uncovered.add(name)
+        return func(*_ordinary(args), **{key: _ordinary(value) for key, value in kwargs.items()})
+
+    def _drop(self, x: Tensor, shape: tuple[int, ...], rate: float, inplace: bool = False) -> Tensor:
+        own, count = _values(x), int(np.prod(shape[1:]))
+        if not own or not 0 < rate < 1 or shape[1] != x.shape[1] or (inplace and own.images is not None):
+            return super()._drop(x, shape, rate, inplace)
+        keep, key = 1 - np.float32(rate), masks.derive(self._key.numpy()[None], next(self._numbers))
+        keys = masks.sample_keys(key, len(x) + -len(x) % LANES).reshape(-1, LANES)
+        mask = (
+            keys,
+            masks.multipliers(count, x.device).numpy(),
+            masks.threshold(torch.tensor(keep)).item(),
+            float(1 / keep),
+        )
+        return _stand_in(functions.Dropout.apply(own.as_maps(), mask), x, inplace)
+
+
+def _pointwise(func: Any, name: str, x: Tensor, /, *others: Any, **options: Any) -> Tensor | None:
+    in_place, own = name.endswith("_") or options.pop("inplace", False), _values(x)
+    tensors = [other for other in (*others, *options.values()) if isinstance(other, Tensor)]
+    if not own or (in_place and own.images is not None) or any(not _values(t) or len(t) != len(x) for t in tensors):
+        return None
+    if name == "contiguous":
+        return x
+    others = tuple(_maps(other) if isinstance(other, Tensor) else other for other in others)
+    options = {key: _maps(other) if isinstance(other, Tensor) else other for key, other in options.items()}
+    if name.endswith("_"):  # the kernels keep their inputs for the backward pass, so maps never change in place
+        func = getattr(Tensor, name[:-1], None) or getattr(functional, name[:-1])
+    return _stand_in(func(own.as_maps(), *others, **options), x, in_place)
+
+
+def _conv2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor | None:
+    size = weight.shape[2:]
+    if isinstance(padding, str):
+        if padding == "same" and not (size[0] % 2 and size[1] % 2):
+            return None
+        padding = (size[0] // 2, size[1] // 2) if padding == "same" else 0
+    if not (window := _window(x, size, stride, padding, dilation)) or x.shape[1] != groups * weight.shape[1]:
+        return None
+    if groups == 1:
+        return _stand_in(functions.Convolve.apply(_maps(x), weight, bias, window), x)
+    if groups != x.shape[1] or groups != len(weight):
+        return None
+    z = functions.Depthwise.apply(_maps(x), weight[:, 0].permute(1, 2, 0), window)
+    return _stand_in(z if bias is None else z + bias[:, None], x)
+
+
+def _batch_norm(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    given, blanks = (weight, bias, running_mean, running_var), (torch.ones, torch.zeros, torch.zeros, torch.ones)
+    gamma, beta, *running = (
+        blank(x.shape[1]) if own is None else own for own, blank in zip(given, blanks, strict=True)
+    )
+    settings = len(x), training, float(momentum), eps
+    return _stand_in(functions.BatchNorm.apply(_maps(x), gamma, beta, tuple(running), settings), x)
+
+
+def _max_pool(
+    x: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor | None:
+    window = None if ceil_mode or return_indices else _window(x, kernel_size, stride, padding, dilation)
+    return window and _stand_in(functions.MaxPool.apply(_maps(x), window), x)
+
+
+def _avg_pool(
+    x: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor | None:
+    if ceil_mode or not count_include_pad or not (window := _window(x, kernel_size, stride, padding)):
+        return None
+    filters = torch.full((window.tall, window.wide, x.shape[1]), 1 / (divisor_override or window.tall * window.wide))
+    return _stand_in(functions.Depthwise.apply(_maps(x), filters, window), x)
+
+
+def _adaptive_avg_pool(x: Tensor, output_size: Any) -> Tensor | None:
+    (rows, columns), (height, width) = _pair(output_size), x.shape[2:]
+    if (rows, columns) == (1, 1):
+        return _stand_in(_maps(x).mean((1, 2), keepdim=True), x)
+    return (
+        _avg_pool(x, (height // rows, width // columns))
+        if rows and columns and not height % rows and not width % columns
+        else None
+    )
+
+
+def _cat(tensors: Any, dim: int = 0) -> Tensor | None:
+    return _stand_in(torch.cat([*map(_maps, tensors)], 3), tensors[0]) if dim in (1, -3) else None
+
+
+_COVERED: dict[str, Callable[..., Tensor | None]] = {
+    "conv2d": _conv2d,
+    "batch_norm": _batch_norm,
+    "max_pool2d": _max_pool,
+    "avg_pool2d": _avg_pool,
+    "adaptive_avg_pool2d": _adaptive_avg_pool,
+    "cat": _cat,
+}

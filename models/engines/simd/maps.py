@@ -1,0 +1,67 @@
+"""Makes maps, and converts rows of samples to and from them."""
+
+import numpy as np
+
+from paceline.models.engines.simd.compiling import kernel
+from paceline.models.engines.simd.lanes import LANES, transpose
+
+NO_MAPS = np.zeros((0, 0, 0, 0, LANES), np.float32)
+NO_SUMS = np.zeros((0, 0, 2, LANES), np.float32)
+
+
+@kernel
+def empty(blocks: int, height: int, width: int, channels: int) -> np.ndarray:
+    """Unlike NumPy's, Numba's memory is aligned for vectors."""
+    return np.empty((blocks, height, width, channels, LANES), np.float32)
+
+
+def from_images(images: np.ndarray) -> np.ndarray:
+    """From [samples, channels, height, width]. Spare lanes hold zeros."""
+    samples, channels, height, width = images.shape
+    maps = empty(-(-samples // LANES), height, width, channels)
+    if samples % LANES:
+        maps[-1] = 0
+    _transpose(np.ascontiguousarray(images), maps, True)
+    return maps
+
+
+def to_images(maps: np.ndarray, samples: int) -> np.ndarray:
+    images = np.empty((samples, maps.shape[3], *maps.shape[1:3]), np.float32)
+    _transpose(images, maps, False)
+    return images
+
+
+def to_rows(maps: np.ndarray, samples: int) -> np.ndarray:
+    """To [samples, height * width * channels]."""
+    return maps.transpose(0, 4, 1, 2, 3).reshape(len(maps) * LANES, -1)[:samples]
+
+
+def real_lanes(samples: int) -> np.ndarray:
+    """[blocks, LANES]: 1 for each sample, and 0 for a spare lane."""
+    return (np.arange(samples + -samples % LANES) < samples).astype(np.float32).reshape(-1, LANES)
+
+
+@kernel
+def _transpose(images: np.ndarray, maps: np.ndarray, into_maps: bool) -> None:
+    """Whole squares of samples and pixels are turned in registers, and what is left over value by value."""
+    samples, channels, height, width = images.shape
+    area = height * width
+    planes, pixels = images.reshape(samples, channels, area), maps.reshape(len(maps), area, channels, LANES)
+    for block in range(len(maps)):
+        lanes = min(LANES, samples - block * LANES)
+        squared = area - area % LANES if lanes == LANES else 0
+        for first in range(0, squared, LANES):
+            for c in range(channels):
+                by_sample = (block * LANES * channels + c) * area + first, channels * area
+                by_pixel = ((block * area + first) * channels + c) * LANES, channels * LANES
+                if into_maps:
+                    transpose(planes, by_sample, pixels, by_pixel)
+                else:
+                    transpose(pixels, by_pixel, planes, by_sample)
+        for pixel in range(squared, area):
+            for c in range(channels):
+                for lane in range(lanes):
+                    if into_maps:
+                        pixels[block, pixel, c, lane] = planes[block * LANES + lane, c, pixel]
+                    else:
+                        planes[block * LANES + lane, c, pixel] = pixels[block, pixel, c, lane]

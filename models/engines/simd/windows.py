@@ -1,0 +1,129 @@
+"""Operations on a window of each channel alone: pooling, and depthwise convolution."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import prange
+
+from paceline.models.engines.simd import maps
+from paceline.models.engines.simd.compiling import inlined, kernel, launch
+from paceline.models.engines.simd.lanes import LANES, full, larger, load, spread, store
+from paceline.models.engines.simd.maps import NO_MAPS
+
+
+class Window(NamedTuple):
+    tall: int
+    wide: int
+    stride: int
+    above: int = 0  # padding, as on the opposite side
+    before: int = 0
+
+    def output(self, x: np.ndarray, channels: int | None = None) -> np.ndarray:
+        rows = (x.shape[1] + 2 * self.above - self.tall) // self.stride + 1
+        columns = (x.shape[2] + 2 * self.before - self.wide) // self.stride + 1
+        return maps.empty(len(x), rows, columns, channels or x.shape[3])
+
+
+def max_pool(x: np.ndarray, window: Window) -> np.ndarray:
+    launch(_max_pool, x, *window, pooled := window.output(x), NO_MAPS, NO_MAPS)
+    return pooled
+
+
+def max_pool_backward(x: np.ndarray, window: Window, pooled: np.ndarray, grad_pooled: np.ndarray) -> np.ndarray:
+    launch(_max_pool, x, *window, pooled, grad_pooled, grad_x := maps.empty(*x.shape[:4]))
+    return grad_x
+
+
+def depthwise(x: np.ndarray, window: Window, filters: np.ndarray) -> np.ndarray:
+    """`filters` are [height, width, channels]."""
+    launch(_depthwise, x, *window, filters, z := window.output(x), NO_MAPS, NO_MAPS)
+    return z
+
+
+def depthwise_backward(
+    x: np.ndarray, window: Window, filters: np.ndarray, grad_z: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The gradients of x and of the filters."""
+    grad_x, grad_filters = maps.empty(*x.shape[:4]), np.zeros((len(x), *filters.shape, LANES), np.float32)
+    launch(_depthwise, x, *window, filters, grad_z, grad_x, grad_filters)
+    return grad_x, grad_filters.sum((0, 4))
+
+
+@inlined
+def _clear(grad_x: np.ndarray, block: int) -> None:
+    for at in range(grad_x.shape[1] * grad_x.shape[2] * grad_x.shape[3]):
+        store(grad_x, (block, 0, 0, at), full(0))
+
+
+@kernel
+def _max_pool(
+    x: np.ndarray,
+    tall: int,
+    wide: int,
+    stride: int,
+    above: int,
+    before: int,
+    pooled: np.ndarray,
+    grad_pooled: np.ndarray,
+    grad_x: np.ndarray,
+) -> None:
+    """Writes `pooled`, or given a `grad_x` sends each gradient to its winner. A tie goes to the first."""
+    blocks, height, width, channels, _ = x.shape
+    for index in prange(blocks):
+        block = np.int64(index)
+        _clear(grad_x, block)
+        for row in range(pooled.shape[1]):
+            top, bottom = max(row * stride - above, 0), min(row * stride - above + tall, height)
+            for column in range(pooled.shape[2]):
+                left, right = max(column * stride - before, 0), min(column * stride - before + wide, width)
+                for c in range(channels):
+                    at = block, row, column, c
+                    if not len(grad_x):
+                        best = full(-np.inf)
+                        for y in range(top, bottom):
+                            for i in range(left, right):
+                                best = larger(best, load(x, (block, y, i, c)))
+                        store(pooled, at, best)
+                        continue
+                    best, grad = load(pooled, at), load(grad_pooled, at)
+                    for y in range(top, bottom):
+                        for i in range(left, right):
+                            rest = grad * (load(x, (block, y, i, c)) < best)
+                            store(grad_x, (block, y, i, c), load(grad_x, (block, y, i, c)) + (grad - rest))
+                            grad = rest
+
+
+@kernel
+def _depthwise(
+    x: np.ndarray,
+    tall: int,
+    wide: int,
+    stride: int,
+    above: int,
+    before: int,
+    filters: np.ndarray,
+    z: np.ndarray,
+    grad_x: np.ndarray,
+    grad_filters: np.ndarray,
+) -> None:
+    """Writes z, or given a `grad_x` takes z for its gradient. `grad_filters` has a part for each block and lane."""
+    blocks, height, width, channels, _ = x.shape
+    for index in prange(blocks):
+        block = np.int64(index)
+        _clear(grad_x, block)
+        for row in range(z.shape[1]):
+            top = row * stride - above
+            for column in range(z.shape[2]):
+                left = column * stride - before
+                for c in range(0 if len(grad_x) else channels):
+                    store(z, (block, row, column, c), full(0))
+                for y in range(max(0, -top), min(tall, height - top)):
+                    for i in range(max(0, -left), min(wide, width - left)):
+                        for c in range(channels):
+                            at, source, tap = (block, row, column, c), (block, top + y, left + i, c), (block, y, i, c)
+                            value, weight = load(z, at), spread(filters, (y, i, c))
+                            if len(grad_x):
+                                store(grad_x, source, load(grad_x, source) + value * weight)
+                                store(grad_filters, tap, load(grad_filters, tap) + value * load(x, source))
+                            else:
+                                store(z, at, value + load(x, source) * weight)

@@ -1,0 +1,117 @@
+"""A module on the SIMD kernels against the same module in plain PyTorch, in float64."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+
+from paceline.models.custom import dropout
+from paceline.models.custom.lanes import InLanes
+from paceline.models.engines.simd import convolution
+from tests.benchmarks import public_nets
+
+KEY = torch.tensor(5, dtype=torch.int32)
+
+
+def run(module, x, mode):
+    x = x.clone().requires_grad_()
+    with mode:
+        outputs = module(x).flatten(1)
+    outputs.backward(torch.linspace(-1, 2, outputs.numel(), dtype=x.dtype).view_as(outputs).sin())
+    gradients = torch.cat([weight.grad.flatten() for weight in module.parameters() if weight.requires_grad])
+    return outputs, x.grad, gradients, *module.buffers()
+
+
+def assert_as_plain(module, shape, tolerance=2e-5):
+    """Returns the calls that were left to PyTorch."""
+    x, uncovered = torch.randn(shape), set()
+    expected = run(copy.deepcopy(module).double(), x.double(), dropout.Masked(dropout.keyed(KEY)))
+    for ours, theirs in zip(run(module, x, InLanes(KEY, uncovered)), expected, strict=True):
+        assert (ours - theirs).double().norm() <= tolerance * theirs.double().norm() + 1e-6
+    return uncovered
+
+
+def pair(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(
+    st.integers(1, 35),
+    pair(1, 14),
+    pair(1, 11),
+    pair(1, 5),
+    st.integers(1, 3),
+    pair(0, 3),
+    st.booleans(),
+    st.booleans(),
+)
+def test_convolution_of_any_shape(samples, channels, image, size, stride, padding, bias, depthwise):
+    assume(all(side + 2 * pad >= reach for side, pad, reach in zip(image, padding, size, strict=True)))
+    torch.manual_seed(0)
+    inputs, maps = channels[0], channels[not depthwise]
+    layer = nn.Conv2d(inputs, maps, size, stride, padding, groups=inputs if depthwise else 1, bias=bias)
+    assert not assert_as_plain(layer, (samples, inputs, *image))
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(st.integers(1, 50), pair(1, 14), pair(3, 21), pair(0, 2))
+def test_winograd_convolution_of_any_shape(samples, channels, image, padding):
+    torch.manual_seed(0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(convolution, "TRANSFORM", -1000)
+        assert_as_plain(nn.Conv2d(*channels, 3, padding=padding), (samples, channels[0], *image))
+
+
+class After(nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.first, self.norm, self.last, self.call = nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.LazyConv2d(2, 1), call
+
+    def forward(self, x):
+        return self.last(self.call(self, self.first(x)))
+
+
+def aliased(net, h):
+    h.view(len(h), -1)[:, :5].mul_(3)
+    return h.relu()
+
+
+def changed_in_place(net, h):
+    before, same = h * 2, h
+    h += h.tanh().clone()
+    F.leaky_relu(h, 0.3, inplace=True)
+    return same + before
+
+
+CALLS = {
+    "norm": (lambda net, h: net.norm(h), set()),
+    "frozen norm": (lambda net, h: net.norm.eval()(h), set()),
+    "bare norm": (lambda net, h: F.batch_norm(h, None, None, training=True, eps=0.1), set()),
+    "tied maxima": (lambda net, h: F.max_pool2d(h.relu() + 0 * h, 3, 2, 1), set()),
+    "average": (lambda net, h: F.adaptive_avg_pool2d(F.avg_pool2d(h, (3, 2), 1, (1, 0)), (3, 2)), set()),
+    "dropout": (lambda net, h: F.dropout2d(F.dropout(F.dropout(h, 0), 0.3), 0.4), set()),
+    "gated": (lambda net, h: torch.cat([F.gelu(h), h * F.adaptive_avg_pool2d(h, 1).sigmoid()], 1), set()),
+    "in place": (changed_in_place, set()),
+    "aliased": (aliased, set()),
+    "other": (lambda net, h: F.max_pool2d(F.group_norm(h, 2), 4, ceil_mode=True) + h.mean(), {"group_norm"}),
+}
+
+
+@pytest.mark.parametrize(("call", "uncovered"), CALLS.values(), ids=CALLS)
+def test_calls_between_convolutions(call, uncovered):
+    torch.manual_seed(0)
+    (module := After(call))(torch.randn(2, 2, 8, 7))
+    module.norm.requires_grad_("norm" in call.__code__.co_names)
+    assert assert_as_plain(module, (19, 2, 8, 7)) == uncovered
+
+
+@pytest.mark.parametrize("name", public_nets.CASES)
+def test_published_networks_run_wholly_on_the_kernels(name):
+    """Rounding changes a few winners of rectifiers and maxima, and with them whole gradients."""
+    torch.manual_seed(0)
+    assert not assert_as_plain(getattr(public_nets, name)(10), (9, *public_nets.CASES[name]), 2e-2)
