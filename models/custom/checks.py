@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,8 +65,8 @@ def needs_integers(module: nn.Module, schema: Schema) -> bool:
 def prepare(module: nn.Module, schema: Schema, integers: bool) -> nn.Module:
     """What `build` returned, on the CPU, with lazy layers filled in and a single target as a column."""
     move(module, torch.device("cpu"))
-    for part in module.modules():
-        if _is_frozen_norm(part, module.training):
+    for parent in module.modules():
+        for part in filter(partial(_is_frozen_norm, parent), parent.children()):
             vars(part.eval())["train"] = _nothing
     if integers:
         module.register_forward_pre_hook(_as_integers)
@@ -80,11 +81,11 @@ def prepare(module: nn.Module, schema: Schema, integers: bool) -> nn.Module:
     return module.train()
 
 
-def _is_frozen_norm(part: nn.Module, whole_trains: bool) -> bool:
+def _is_frozen_norm(parent: nn.Module, part: nn.Module) -> bool:
     """Batch norm that was put in evaluation mode on its own, or whose weights are frozen, keeps its statistics."""
     weights = [*part.parameters(recurse=False)]
     frozen = bool(weights) and not any(weight.requires_grad for weight in weights)
-    return getattr(part, "running_mean", None) is not None and (frozen or (whole_trains and not part.training))
+    return getattr(part, "running_mean", None) is not None and (frozen or (parent.training and not part.training))
 
 
 def _nothing(*_: object, **__: object) -> None:
