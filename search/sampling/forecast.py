@@ -45,10 +45,11 @@ class Forecast:
         self._alike = self._likeness(self._distances)
         trial, count = evidence.trial, len(evidence.trial)
         stages, stage = np.unique(np.log2(evidence.done), return_inverse=True)
-        gaps, pairs = np.abs(stages[:, None] - stages), np.ix_(stage, stage)
-        covariance = self._alike[np.ix_(trial, trial)] * (beliefs.trust**gaps)[pairs]
-        covariance += (trial[:, None] == trial) * (LUCK * LASTING_LUCK**gaps)[pairs]
-        covariance += (STAGE * (1 + np.exp(-4 * gaps)))[pairs] + NOISE * np.eye(count)
+        gaps, (first, second) = np.abs(stages[:, None] - stages), np.nonzero(trial[:, None] == trial)
+        covariance = self._alike[:, trial][trial] * (beliefs.trust**gaps)[:, stage][stage]
+        covariance[first, second] += (LUCK * LASTING_LUCK**gaps)[stage[first], stage[second]]
+        covariance += (STAGE * (1 + np.exp(-4 * gaps)))[:, stage][stage]
+        covariance.flat[:: count + 1] += NOISE
         self._factor = cholesky(covariance, lower=True, check_finite=False)
         self._scores = self._whiten(ndtri(evidence.rank))
         self._scale = (self._scores @ self._scores + 4) / (count + 4)

@@ -34,6 +34,9 @@ SETTLED, MOST_DRAWS = 40, 8  # for a training function it does so for every this
 ABSENT = -1.0  # the place of a parameter that does not apply
 
 
+type Scores = list[tuple[float, float, float]]
+
+
 class Guide:
     """Turns a study's trials into a forecast."""
 
@@ -43,6 +46,7 @@ class Guide:
         self._sign = space.spec.sign(space.spec.objective[0])
         self._known = space.distributions  # an open space replaces them as it grows
         self._places: dict[int, list[float]] = {}  # of the trials in the last forecast, by number
+        self._ended: dict[tuple[int, int], Scores] = {}  # likewise, with the space's epochs then
         self._beliefs: Beliefs | None = None
         self._fitted_at = 0  # the newest trial then
 
@@ -68,6 +72,8 @@ class Guide:
     def forecast(self, trials: Sequence[FrozenTrial]) -> Forecast | None:
         """Its rows are those of the trials that have a score, in order. None if there are fewer than two."""
         scored = [(trial, scores) for trial in trials if (scores := self._scores(trial))]
+        epochs = self.space.epochs
+        self._ended = {(trial.number, epochs): scores for trial, scores in scored if trial.state.is_finished()}
         if len(scored) < 2 or not len(self.choices):
             return None
         if self._known != self.space.distributions:
@@ -84,12 +90,14 @@ class Guide:
         self._beliefs, self._fitted_at = forecast.beliefs, newest
         return forecast
 
-    def _scores(self, trial: FrozenTrial) -> list[tuple[float, float, float]]:
+    def _scores(self, trial: FrozenTrial) -> Scores:
         """The share of training done, how far the constraints are broken, and the score. Lower is better."""
         if trial.state == TrialState.FAIL or not trial.params:
             return []
         if not trial.intermediate_values and self.untried.ruled_out(trial.params):
             return []
+        if known := self._ended.get((trial.number, self.space.epochs)):
+            return known
         excess, values = sum(max(value, 0) for value in trial.constraints.values()), self.progress(trial)
         if trial.state == TrialState.COMPLETE:
             values[1.0] = trial.values[0]
@@ -104,18 +112,23 @@ def _stage(done: float) -> int:
     return 1 if done == 1 else round(math.log2(done))
 
 
+def _stages(done: np.ndarray) -> np.ndarray:
+    return np.where(done == 1, 1, np.log2(done).round())
+
+
 def _ranks(rows: np.ndarray, ended: np.ndarray) -> np.ndarray:
     """Of each score at its stage. `rows` holds a trial's index and one of its `_scores`.
 
     Trials that were pruned before a stage count as worse than those that reached it, unless those diverged or broke a
     constraint.
     """
-    ranks, stages = np.zeros(len(rows)), np.array([*map(_stage, rows[:, 1].tolist())])
+    ranks, stages = np.zeros(len(rows)), _stages(rows[:, 1])
     for stage in np.unique(stages):
         own = rows[stages == stage]
         pruned = ended.sum() - ended[own[:, 0].astype(int)].sum()
-        _, group, sizes = np.unique(own[:, 2:], axis=0, return_inverse=True, return_counts=True)
-        places = (sizes.cumsum() - (sizes - 1) / 2)[group.ravel()]  # equal scores share one
+        keys = own[:, 2:].copy().view(complex).ravel()  # these sort by their first part, then by their second
+        order = np.sort(keys)
+        places = (order.searchsorted(keys) + order.searchsorted(keys, "right") + 1) / 2  # equal scores share one
         ranks[stages == stage] = (places + pruned * ((own[:, 2] > 0) | np.isinf(own[:, 3]))) / (len(own) + pruned + 1)
     return ranks
 
@@ -228,7 +241,7 @@ class ForecastPruner(BasePruner):
 
 def _share_to_keep(evidence: Evidence, done: float) -> float:
     """Agreement is the correlation of the ranks at one stage and the next, over the trials that have reached both."""
-    stages, share = np.array([*map(_stage, evidence.done.tolist())]), KEPT
+    stages, share = _stages(evidence.done), KEPT
     follows = np.r_[evidence.trial[1:] == evidence.trial[:-1], False]  # the next score is the same trial's
     for doubling in range(max(-_stage(done), 1)):
         earlier = np.flatnonzero(follows & (stages == _stage(done) + doubling))

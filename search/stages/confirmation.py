@@ -84,7 +84,8 @@ class Members(ABC):
         return {}
 
     def epochs_left(self, rate: float) -> float:
-        return sum((self.possible[key].until or self._space.epochs) - done for key, done in self._progress.items())
+        left = ((self.possible[key].until or self._space.epochs) - done for key, done in self._progress.items())
+        return sum(max(epochs, 0) for epochs in left)
 
 
 class Race(Members):

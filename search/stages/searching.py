@@ -152,7 +152,7 @@ class Search:
         if self._spec.budget.time is not None:
             unstarted = min(unstarted, max(self._clock.left_to_search(), 0) * rate)
         trained = [len(running.curve) for running in self.ledger.running.values()]
-        return unstarted + sum((usual if done < usual else self._space.epochs) - done for done in trained)
+        return unstarted + sum(max((usual if done < usual else self._space.epochs) - done, 0) for done in trained)
 
     def _rungs(self, epochs: int) -> frozenset[int]:
         """Of a trial with that many epochs."""

@@ -10,7 +10,7 @@ import traceback
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from paceline.models.errors import InputError
 
@@ -91,8 +91,8 @@ def examine(function: Function, tuned: bool) -> bool:
 def takes_one_argument(function: Any) -> bool:
     """Or is a Trainable class whose `setup` does."""
     try:
-        if hasattr(function, "setup"):
-            inspect.signature(function.setup).bind(None, None)
+        if inspect.isclass(function):
+            inspect.signature(cast(Any, function).setup).bind(None, None)
         else:
             inspect.signature(function).bind(None)
     except TypeError, ValueError, AttributeError:

@@ -8,11 +8,12 @@ import importlib
 import importlib.abc
 import importlib.util
 import linecache
+import re
 import symtable
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import wraps
+from functools import partial, wraps
 from importlib.machinery import ModuleSpec
 from operator import attrgetter
 from types import ModuleType
@@ -44,15 +45,22 @@ def find(function: Function) -> Any:
         for name in {"cloudpickle", "joblib.externals.cloudpickle"} & sys.modules.keys():
             with suppress(ValueError):
                 sys.modules[name].register_pickle_by_value(module)
-    # The script may bind more arguments, with a lambda, `partial` or `tune.with_parameters`, or define it in `main`.
-    handed = script.handed[-1] if script.handed else None
-    if handed and (getattr(handed, "__name__", "") == function.attribute or (found and not takes_one_argument(found))):
-        return handed
+    for handed in script.handed:
+        if _stands_for(handed, function.attribute):
+            return handed
     if found is None:
         own = [name for name, value in vars(module).items() if getattr(value, "__module__", 0) == module.__name__]
         advice = nearest(function.attribute, own) if own else "it defines no function"
         raise InputError(f"train: {function.module} has no {function.attribute!r}; {advice}")
     return found
+
+
+def _stands_for(handed: Any, name: str) -> bool:
+    """Whether what the script gave its search is that function, perhaps with more arguments bound, or of that class."""
+    if isinstance(handed, partial):
+        return _stands_for(handed.func, name)
+    own = getattr(handed, "__name__", type(handed).__name__)
+    return own == name or (own == "<lambda>" and name in (*handed.__code__.co_names, *handed.__code__.co_freevars))
 
 
 def _attribute(module: ModuleType, name: str) -> Any:
@@ -96,23 +104,29 @@ class _Script(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             exec(compile(source, file, "exec", dont_inherit=True), vars(module))
 
     def run_main_block(self, module: ModuleType) -> None:
-        for statement in ast.parse(self.get_source(module.__name__)).body:
-            if isinstance(statement, ast.If) and "'__main__'" in ast.unparse(statement.test):
-                self._run(module, statement.body)
+        self._run(module, _main_block(self.get_source(module.__name__)))
 
     def is_whole(self, module: ModuleType) -> bool:
         """Whether the function can do without what the script's `if __name__ == "__main__":` sets up."""
-        found = _attribute(module, self._function.attribute)
-        source = self.get_source(module.__name__)
-        if found is None:
-            return f"def {self._function.attribute}(" not in source
+        own, source = self._function.attribute, self.get_source(module.__name__)
+        if (found := _attribute(module, own)) is None:
+            return not re.search(rf"\b(def {own}\(|class {own}\b|{own} *=)", source)
         tables = symtable.symtable(source, str(module.__file__), "exec").get_children()
-        names = [self._function.attribute.partition(".")[0]]
+        names = [own.partition(".")[0]]
         for name in names:
             used = {used for table in tables if table.get_name() == name for used in _globals_of(table)}
             names += used - set(names)
         known = vars(module).keys() | vars(builtins).keys()
-        return takes_one_argument(found) and all(name in known or name.startswith("__") for name in names)
+        if not (takes_one_argument(found) and all(name in known or name.startswith("__") for name in names)):
+            return False
+        # It would run, but perhaps on other values than the script's own search gives it.
+        block = symtable.symtable(ast.unparse(ast.Module(_main_block(source), [])), "", "exec")
+        changed = {symbol.get_name() for symbol in block.get_symbols() if symbol.is_assigned()}
+        for table in tables:
+            symbols = table.get_symbols() if table.get_name() not in names else ()
+            changed |= {symbol.get_name() for symbol in symbols if symbol.is_declared_global()}
+        binds = re.search(rf"(partial|with_parameters)\(\s*{own}\b|lambda \w+:\s*{own}\(", source)
+        return not ((binds or changed & set(names)) and re.search(r"\.optimize\(|Tuner\(|tune\.run\(", source))
 
     def _run(self, module: ModuleType, statements: list[ast.stmt]) -> None:
         """Past a search it goes on only to reach the function, and what needs that search's result is left out."""
@@ -172,6 +186,13 @@ def _replaced(owner: Any, name: str, stand_in: Callable[..., Any]) -> Iterator[N
     finally:
         current = real
         setattr(owner, name, stored)
+
+
+def _main_block(source: str) -> list[ast.stmt]:
+    guards = (
+        one for one in ast.parse(source).body if isinstance(one, ast.If) and "'__main__'" in ast.unparse(one.test)
+    )
+    return [statement for guard in guards for statement in guard.body]
 
 
 def _globals_of(table: symtable.SymbolTable) -> Iterator[str]:

@@ -93,7 +93,8 @@ class Session:
             if name not in self.latest:
                 given = f"it gave {', '.join(self.latest):.300}; {nearest(name, self.latest)}"
                 raise InputError(f"the function gave no number for {name}: {given if self.latest else 'it gave none'}")
-        if not self.curve or repr(self.curve[-1][self.objective]) != repr(self.latest[self.objective]):
+        reported, final = (self.curve or [{}])[-1].get(self.objective), self.latest[self.objective]
+        if reported is None or not (math.isclose(reported, final, rel_tol=1e-6) or repr(reported) == repr(final)):
             self.tell("row", len(self.curve), None, self.latest)
         elif self.curve[-1] != self.latest:
             self.tell("row", len(self.curve) - 1, self._step, self.latest)

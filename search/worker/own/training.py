@@ -99,6 +99,8 @@ class OwnTraining:
                 self._hear(message)
         except EOFError:
             return self._lose()
+        if not self._process.ready and self._process.idle_seconds() > self._stall:
+            self._fatal = f"train: as {self._function.name} loaded, {self._stalled()}"
         if not ((run := self._run) and run.started and not run.waiting):
             return None
         if time.monotonic() - run.started > run.job.seconds * (1 + GRACE_SHARE) + GRACE:
@@ -106,10 +108,9 @@ class OwnTraining:
             self._restart()
             self._end(run, "pruned")
         elif self._process.idle_seconds() > self._stall:
-            self._process.dump_stack()
+            reason = self._stalled()
             self._restart()
-            place, remedy = last_stack(self._folder.last_output(2**16)), "If it must, raise PACELINE_STALL_SECONDS"
-            self._end(run, "failed", f"it stalled: it waited for over {self._stall:g} seconds{place}. {remedy}")
+            self._end(run, "failed", reason)
 
     def finish(self, assignments: list[Assignment]) -> Iterator[Report]:
         """Runs them to their ends with no coordinator, and yields their news."""
@@ -132,6 +133,11 @@ class OwnTraining:
     def _restart(self) -> str:
         ending, self._process = self._process.end(), self._start()
         return ending
+
+    def _stalled(self) -> str:
+        self._process.dump_stack()
+        place, remedy = last_stack(self._folder.last_output(2**16)), "If it must, raise PACELINE_STALL_SECONDS"
+        return f"it stalled: it waited for over {self._stall:g} seconds{place}. {remedy}"
 
     def _job(self, work: Assignment) -> Job:
         spec, first = self._spec, work.kind == "trial"

@@ -47,12 +47,18 @@ def test_script_without_a_guard_never_runs_its_own_search_or_touches_its_storage
         ("def train(trial): return len(rows)", "rows = [1, 2]; optuna.create_study().optimize(train)"),
         ("def train(trial, rows): return len(rows)", "optuna.create_study().optimize(lambda t: train(t, [1, 2]))"),
         ("def main():\n def train(trial): return 2\n optuna.create_study().optimize(func=train)", "main()"),
+        ("def train(trial, n=1): return n", "optuna.create_study().optimize(partial(train, n=2))"),
+        ("N = 1\ndef train(trial): return N", "N = 2; optuna.create_study().optimize(train)"),
+        (
+            "class train:\n def __init__(self, n): self.n = n\n def __call__(self, trial): return self.n",
+            "optuna.create_study().optimize(train(2))",
+        ),
         ("def train(trial): return 2", "raise SystemExit('the main block is run only where it is needed')"),
     ],
-    ids=["global", "argument", "nested", "needless"],
+    ids=["global", "argument", "nested", "default", "rebound", "instance", "needless"],
 )
 def test_function_gets_what_the_main_block_would_give_it(tmp_path, function, main):
-    write(tmp_path, f"import optuna\n{function}\nif __name__ == '__main__':\n {main}")
+    write(tmp_path, f"import optuna\nfrom functools import partial\n{function}\nif __name__ == '__main__':\n {main}")
     assert Local(tmp_path, trials=1).trials[0].value == 2
 
 
