@@ -53,7 +53,7 @@ def test_optuna_script_runs_unchanged_and_a_trial_of_it_runs_again(tmp_path):
     study = json.loads(paceline("run", ROOT / "examples" / "optuna.yaml", "--json", *changes, cwd=tmp_path).stdout)
     assert (study["state"], study["counts"]["failed"], study["has_model"]) == ("finished", 0, False)
     assert study["best"]["confirmed"]["mean"] > 0.9 and study["best"]["test_error"] is None
-    assert load("optuna").summary["mlflow"]["caught_up"]
+    assert load("optuna").summary["mlflow"]["caught_up"] and load("optuna").plot("curves").data
     again = paceline("rerun", "optuna", study["best"]["number"]).stdout.splitlines()
     assert len(again) == 16 and f"accuracy {study['best']['value']:.4g} " in again[-1]
 
