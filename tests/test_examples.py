@@ -22,7 +22,8 @@ def test_guide_quotes_the_example_as_it_is():
     files = {"python": "nets.py", "yaml": "study.yaml"}
     assert {language for language, _ in quoted} == files.keys()
     for language, block in quoted:
-        assert block in (ROOT / "examples" / files[language]).read_text()
+        if not block.startswith("params:"):  # a few lines to add to any spec
+            assert block in (ROOT / "examples" / files[language]).read_text()
 
 
 @pytest.mark.cluster

@@ -8,7 +8,7 @@ import pytest
 from ray import tune
 
 from paceline.search import run
-from tests.processes import until
+from tests.processes import mlflow_client, until
 
 pytestmark = pytest.mark.cluster
 
@@ -40,3 +40,6 @@ def test_trials_share_a_gpu_and_outlive_their_worker(tmp_path, monkeypatch):
     assert (result.state, len(result.trials), result.summary["counts"]["failed"]) == ("finished", 4, 0)
     assert result.best["confirmed"] == {"mean": result.trials["x"].min() / 3, "sd": 0, "seeds": 2}
     assert (result.files(0, tmp_path / "first") / "output.txt").read_text() == "GPU 0 0.5\n"
+    client = mlflow_client()
+    (first,) = client.search_runs([result.summary["mlflow"]["experiment_id"]], "tags.`paceline.trial` = '0'")
+    assert [file.path for file in client.list_artifacts(first.info.run_id)] == ["output.txt"]
