@@ -21,6 +21,7 @@ from paceline.search.storage.record import Origin
 from paceline.search.worker.own.function import Function, examine
 
 ITERATIONS = 100  # of a Trainable class that nothing else ends, as under Tune's ASHA
+SAYS_DONE = r"""["']done["']|\bdone=|\bDONE\b|\x04done"""  # in source, or in a pickle
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,7 @@ def _ending(spec: StudySpec, function: Function, is_class: bool) -> dict[str, fl
     units = {*_literals(function, {"ASHAScheduler", "AsyncHyperBandScheduler", "HyperBandScheduler"}, {"time_attr"})}
     if len(longest) == 1 and len(units) <= 1:
         return {next(iter(units), "training_iteration"): longest[0]}
-    if is_class and not function.mentions(r"(?i)\bdone\b|\x04done"):
+    if is_class and not function.mentions(SAYS_DONE):
         epochs = spec.params.get("epochs")
         return {"training_iteration": epochs if isinstance(epochs, int) else ITERATIONS}
     return {}

@@ -146,3 +146,17 @@ def test_bad_script_is_refused_with_the_cause(tmp_path, source, changes, message
     write(tmp_path, source)
     with pytest.raises(InputError, match=message):
         checked(tmp_path, **changes)
+
+
+@pytest.mark.parametrize(
+    ("source", "params", "stop"),
+    [
+        ("# until done", {"x": 1}, {"training_iteration": 100}),
+        ("", {"epochs": 7}, {"training_iteration": 7}),
+        ("result = {'done': True}", {"epochs": 7}, {}),
+        ("def main(): ASHAScheduler(max_t=30)", {"epochs": 7}, {"training_iteration": 30}),
+    ],
+)
+def test_class_that_nothing_would_end_is_given_an_end(tmp_path, source, params, stop):
+    write(tmp_path, f"class Trainable:\n def setup(self, config): pass\nclass train(Trainable): pass\n{source}")
+    assert checked(tmp_path, params=params).function.stop == stop
