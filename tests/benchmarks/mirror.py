@@ -1,9 +1,11 @@
-"""Trials a second that reach a new SQLite MLflow, beside logging a call an epoch; and the time of each plot."""
+"""Trials a second that reach a new SQLite MLflow, beside plain logging and Optuna's callback; and the time of each plot."""
 
 import argparse
 import os
 import tempfile
 import time
+import warnings
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +38,16 @@ def log_plainly(client, study, each_epoch):
         for metric in metrics if each_epoch else []:
             client.log_batch(run, [metric])
         client.set_terminated(run)
+
+
+def call_back(uri, study):
+    """Optuna's own callback, which logs a trial's last value and no curve."""
+    from optuna_integration.mlflow import MLflowCallback
+
+    with warnings.catch_warnings(action="ignore"):  # of a deprecated class
+        callback, stored = MLflowCallback(uri), study.optuna()
+    for trial in stored.trials:
+        callback(stored, trial)
 
 
 def follow(study):
@@ -71,15 +83,21 @@ def main():
             "a call a trial": seconds(log_plainly, client, study, False),
             "the mirror": seconds(follow, study),
         }
+        brief = study_of("brief", options.trials, 1)
+        for trial in brief.trials():
+            (brief.store / "trials" / str(trial.number)).put("output.txt", b"a line\n")
+        times["the mirror, a value and a file"] = seconds(follow, brief)
+        if find_spec("optuna_integration"):
+            times["Optuna's callback, a value"] = seconds(call_back, stock, brief)
         for name, (wall, cpu) in times.items():
             ratio, cost = times["a call a trial"][0] / wall, 1000 * cpu / options.trials
             print(f"{name:32}{options.trials / wall:8.1f} trials/s{ratio:6.2f}x{cost:8.1f} ms of CPU a trial")
 
         study = study_of("plotted", options.plotted, options.epochs)
         written.crown(study, 0, {"classes": list(range(10)), "confusion": np.ones((10, 10), int).tolist()})
-        plots.figure(study, "history")
+        plots.drawing(study, "parallel")
         for kind in plots.KINDS:
-            print("{:32}{:8.2f} s{:8.2f} s of CPU".format(f"plot, {kind}", *seconds(plots.figure, study, kind)))
+            print("{:32}{:8.2f} s{:8.2f} s of CPU".format(f"plot, {kind}", *seconds(plots.drawing, study, kind)))
 
 
 if __name__ == "__main__":

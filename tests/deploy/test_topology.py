@@ -156,6 +156,7 @@ def test_open_page_follows_the_study_through_an_outage_of_mlflow_and_then_links_
 
 def test_page_works_behind_a_tls_proxy_under_a_path(story, page, tmp_path):
     expect(page.locator("h1 .pill")).to_have_text("finished")
+    page.locator(".history").scroll_into_view_if_needed()
     expect(page.locator(".history .main-svg").first).to_be_visible()
     expect(page.get_by_text("MLflow does not hold all")).to_be_hidden()
     (tmp_path / "blank.csv").write_text(("0," * 63 + "0\n") * 3)

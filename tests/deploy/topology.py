@@ -38,7 +38,7 @@ exec postgres -h '*' -k /tmp
 
 # A proxy as docs/service.md describes it, with a certificate of its own.
 NGINX = """
-daemon off; master_process off; pid nginx.pid; error_log stderr; events {{}}
+user root; daemon off; master_process off; pid nginx.pid; error_log stderr; events {{}}
 http {{
     access_log off; client_max_body_size 1g;
     client_body_temp_path t; proxy_temp_path t; fastcgi_temp_path t; uwsgi_temp_path t; scgi_temp_path t;
@@ -166,6 +166,7 @@ class Topology:
         programs = [Path(shutil.which(name)) for name in ("postgres", "curl")]
         path = [sysconfig.get_path("scripts"), *(str(program.parent) for program in programs), os.defpath]
         variables = image_environment("cpu") | settings["environment"] | {"PATH": os.pathsep.join(path)}
+        variables["PYTHONPATH"] = str(ROOT / ".pkg")  # this checkout, whichever one is installed
         (own / "passwd").write_text(f"paceline:x:{user}:{group}::{variables['HOME']}:/bin/sh\n")
 
         options = ["--unshare-user", "--unshare-pid", "--unshare-uts", "--unshare-ipc", "--die-with-parent"]
