@@ -67,7 +67,7 @@ export function compareView(names, signal) {
     if (plot.hidden || signal.aborted) return;
     const data = lines.map((trace, side) => ({ ...trace, name: names[side], hoverinfo: "x+y", line: { shape: "hv", color: COLOURS[side] } }));
     const { xaxis, yaxis } = figures[0].layout;
-    await draw(canvas, { data, layout: { xaxis: { title: xaxis.title }, yaxis: { ...yaxis, autorangeoptions: undefined } } });
+    await draw(canvas, { data, layout: { xaxis: { title: xaxis.title }, yaxis } });
   }
 
   poll(signal, async () => {

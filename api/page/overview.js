@@ -22,7 +22,7 @@ export function tiles(study) {
   const awaited = study.spec.confirm ? "read once, after confirmation" : "the spec has confirm: none";
   return [
     tile("Trials", format.trialCount(study), states.map(([state, count]) => `${format.value(count)} ${state}`).join(" · ")),
-    tile(`Best single run, ${objective[0]}`, format.metric(study, objective[0], best_run?.value), best_run && `trial ${best_run.number}`),
+    tile("Best single run", format.metric(study, objective[0], best_run?.value), best_run && `${objective[0]} of trial ${best_run.number}`),
     ...format
       .tested(study)
       .map(([label, name, test]) => tile(`Test ${label}`, format.spread(study, name, test), test ? details(study, name, test) : awaited)),

@@ -1,5 +1,6 @@
 import { request } from "./api.js";
 import { h } from "./dom.js";
+import { sketch } from "./sketch.js";
 
 const PLOTS = [
   ["history", "History", "Appears once a trial has a score."],
@@ -55,10 +56,9 @@ export async function draw(element, { data, layout }) {
 /** `refresh(version)` redraws the plots that are in view, if the study has changed since they were drawn. */
 export function plotsPanel(path, signal, onTrial) {
   let version;
-  plotly().catch(() => {}); // the slowest part, so it starts first. Drawing tries again
   const plots = PLOTS.map(([kind, title, absent]) => {
     const canvas = h("div.plot", { hidden: true });
-    const note = h("p.empty.plot", null, "Loading…");
+    const note = h("div.empty.plot", null, "Loading…");
     return { kind, absent, canvas, note, card: h(`section.card.${kind}`, null, h("h2", null, title), canvas, note) };
   });
 
@@ -68,7 +68,7 @@ export function plotsPanel(path, signal, onTrial) {
     plot.busy = true;
     try {
       const text = await (await request(`${path}/plots/${plot.kind}`)).text();
-      plot.note.textContent = plot.absent;
+      if (text === "null") plot.note.textContent = plot.absent;
       if (text !== plot.text && !signal.aborted) await show(plot, JSON.parse(text));
       Object.assign(plot, { text, version: wanted });
     } catch (error) {
@@ -80,8 +80,11 @@ export function plotsPanel(path, signal, onTrial) {
   }
 
   async function show(plot, figure) {
+    if (figure && !window.Plotly && plot.kind === "history") plot.note.replaceChildren(sketch(figure));
+    if (figure) await plotly();
     [plot.canvas.hidden, plot.note.hidden] = [!figure, Boolean(figure)];
-    if (!figure) return;
+    plot.note.textContent = plot.absent;
+    if (!figure || signal.aborted) return;
     const isNew = !plot.canvas.on;
     await draw(plot.canvas, figure);
     const onclick = ({ points: [{ customdata }] }) => Number.isInteger(customdata) && onTrial(customdata);
@@ -103,8 +106,9 @@ export function plotsPanel(path, signal, onTrial) {
     plots.forEach(({ canvas }) => window.Plotly?.purge(canvas));
   });
 
-  function refresh(latest) {
+  function refresh(latest, classifies) {
     version = latest;
+    plots.find(({ kind }) => kind === "confusion").card.hidden = !classifies;
     plots.forEach(update);
   }
   return { element: h("div.plots", null, plots.map(({ card }) => card)), refresh };

@@ -82,7 +82,8 @@ export function studyView(name, signal) {
     if (signal.aborted) return 0;
     show();
     const active = format.isActive(study);
-    plots.refresh(active ? Math.floor(Date.now() / PLOTS_EVERY) : `${study.state} ${study.elapsed} ${study.created}`);
+    const version = active ? Math.floor(Date.now() / PLOTS_EVERY) : `${study.state} ${study.elapsed} ${study.created}`;
+    plots.refresh(version, !study.spec.train && (study.task ?? "classification") === "classification");
     await Promise.all([trials.refresh(study), logs.open && showLog()]);
     return active ? 1 : 3;
   });

@@ -33,7 +33,7 @@ def importance(subject: Subject) -> Drawing | None:
     low, middle, high = ([points[part] for points, _ in bars] for part in range(3))
     clear = [text(name) for (least, _, _), name in bars if least > 0]
     if not clear:
-        verdict = f"These {len(trials)} trials cannot tell which parameters matter"
+        verdict = f"These {len(trials)} trials cannot tell what matters"
     elif len(clear) == len(names):
         verdict = "Every parameter has a clear effect"
     else:
@@ -52,7 +52,7 @@ def importance(subject: Subject) -> Drawing | None:
         "error_x": whiskers,
         "marker": {"color": [BLUE if least > 0 else GREY for least in low]},
     }
-    across = {"title": {"text": "share of the ranking, with its 90% interval"}, "tickformat": ".0%", "range": [0, 1]}
+    across = {"title": {"text": "share of the ranking (90% interval)"}, "tickformat": ".0%", "range": [0, 1]}
     note = {"text": verdict, "showarrow": False, "xref": "paper", "yref": "paper", "y": 1, "yanchor": "bottom"}
     layout = {"xaxis": across, "yaxis": {"type": "category", "autorange": "reversed"}, "annotations": [note]}
     return {"data": [trace], "layout": layout}
@@ -60,13 +60,12 @@ def importance(subject: Subject) -> Drawing | None:
 
 def slices(subject: Subject) -> Drawing | None:
     """A small plot for each parameter. Diverged trials lie along its worse edge."""
-    order = subject.judged()
+    order = [trial for trial in subject.judged() if subject.fits(trial.value)]
     trials = order[: DOTS // 3] + spread(order[DOTS // 3 :], 2 * DOTS // 3)
     if not (trials and trials[0].value is not None and (names := _varied(trials)[:AXES])):
         return None
     down, distributions = subject.axis([trial.value for trial in trials]), subject.distributions()
-    worst = subject.sign * max(subject.sign * trial.value for trial in trials if trial.value is not None)
-    edge = down.get("autorangeoptions", {}).get("maxallowed", worst)
+    edge = subject.sign * max(subject.sign * trial.value for trial in trials if trial.value is not None)
     styles = {"pruned": {"color": GREY}, "diverged": {"color": RED, "symbol": "x"}, "complete": {"color": BLUE}}
     columns = min(COLUMNS, len(names))
     grid = {"rows": math.ceil(len(names) / columns), "columns": columns, "pattern": "independent"}
@@ -101,6 +100,7 @@ def slices(subject: Subject) -> Drawing | None:
 def parallel(subject: Subject) -> Drawing | None:
     spec, distributions = subject.spec, subject.distributions()
     order = [trial for trial in ranked(subject.trials, spec) if None not in map(trial.metrics.get, spec.objective)]
+    order = [trial for trial in order if subject.fits(trial.value)]
     directions = [StudyDirection.MAXIMIZE if spec.sign(n) < 0 else StudyDirection.MINIMIZE for n in spec.objective]
     sample = optuna.create_study(directions=directions, sampler=optuna.samplers.RandomSampler())
     factors = {name: 100 if subject.in_percent(name) else 1 for name in spec.objective}

@@ -16,7 +16,7 @@ def history(subject: Subject) -> Drawing | None:
     groups: dict[str, list[Trial]] = {"pruned": [], "infeasible": [], "complete": []}
     records, best = [], math.inf
     for trial in subject.trials:
-        if trial.value is not None and trial.state in groups:
+        if trial.value is not None and trial.state in groups and subject.fits(trial.value):
             group = "infeasible" if trial.state == "complete" and not trial.feasible else trial.state
             groups[group].append(trial)
             if group == "complete" and subject.sign * trial.value < best:
@@ -55,7 +55,7 @@ def curves(subject: Subject) -> Drawing | None:
     def points(trial: Trial) -> list[tuple[int | None, float | None]]:
         curve = trial.curve if trial.finished else live.get(trial.number, {})
         known = list(enumerate(curve.get(subject.objective, []), 1)) or list(trial.rungs.items())
-        return [(epoch, finite(value)) for epoch, value in spread(known, EPOCHS)]
+        return [(epoch, finite(value) if subject.fits(value) else None) for epoch, value in spread(known, EPOCHS)]
 
     def line(name: str, group: list[Trial], **style: Any) -> dict[str, Any]:
         path = [(*point, t.number) for t in group for point in [*points(t), (None, None)]]  # None lifts the pen

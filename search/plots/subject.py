@@ -1,6 +1,7 @@
 """The study that is plotted, and what all of its plots share."""
 
 import html
+import math
 from collections.abc import Sequence
 from statistics import median_low
 from typing import Any
@@ -13,7 +14,7 @@ from paceline.search.studies import Study
 
 POINTS, LINES = 1000, 80  # the most of each that a plot draws
 BLUE, GREY, ORANGE, RED = "#2563eb", "#b6bcc6", "#ea580c", "#dc2626"
-OUTLYING = 1000  # times the median: a larger value lies off the scale, or it would flatten all others
+HUGE = 1e6  # times the median: a score that is this much worse would flatten all others
 
 type Drawing = dict[str, Any]  # a Plotly figure's `data` and `layout`
 
@@ -33,6 +34,11 @@ class Subject:
         self.study, self.spec, self.trials = study, study.spec, trials
         self.objective = self.spec.objective[0]
         self.sign = self.spec.sign(self.objective)
+        sizes = [abs(trial.value) for trial in trials if trial.value]
+        self._worst = HUGE * median_low(sizes) if sizes else math.inf
+
+    def fits(self, value: float | None) -> bool:
+        return value is None or self.sign * value <= self._worst
 
     def in_percent(self, metric: str) -> bool:
         origin = self.study.record().origin
@@ -40,18 +46,13 @@ class Subject:
 
     def axis(self, values: Sequence[float | None]) -> dict[str, Any]:
         """For these values of the first objective."""
-        known = [value for value in values if value is not None]
-        limit = OUTLYING * median_low(map(abs, known))
-        shown = [value for value in known if value <= limit] if limit and self.sign > 0 else known
-        axis: dict[str, Any] = {
-            "title": {"text": text(self.objective)},
+        shown = [value for value in values if value is not None]
+        huge = any(not self.fits(trial.value) for trial in self.trials)
+        axis = {
+            "title": {"text": text(self.objective) + " (huge values left out)" * huge},
             "type": "log" if 0 < 10 * min(shown) < max(shown) else "linear",
             "exponentformat": "e",
         }
-        if len(shown) < len(known):
-            axis["title"] = {"text": f"{text(self.objective)} (some lie off the scale)"}
-            top = max(shown) + 0.1 * abs(max(shown))
-            axis["autorangeoptions"] = {"maxallowed": top}
         return axis | ({"tickformat": ".2~%", "hoverformat": ".2%"} if self.in_percent(self.objective) else {})
 
     def standing(self, trial: Trial) -> tuple[float, ...]:

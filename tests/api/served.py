@@ -87,3 +87,9 @@ def sign_in(page, url, token):
     page.get_by_label("Token").fill(token)
     page.get_by_role("button", name="Sign in").click()
     page.get_by_role("heading", name="Studies").wait_for()
+
+
+def drop_file(page, file):
+    zone = page.get_by_label("Drop your data")
+    zone.wait_for()  # files can be set on a form that is still hidden
+    zone.set_input_files(file)

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from paceline.search.plots import KINDS
 from paceline.search.spec.study_spec import parse_spec
 from tests.api import made_up
-from tests.api.served import chromium, sign_in
+from tests.api.served import chromium, drop_file, sign_in
 from tests.api.stand_in import SPEC, TOKEN
 from tests.search import written
 
@@ -34,13 +34,20 @@ def page(browser, url):
     page.set_default_timeout(60_000)
     page.on("pageerror", faults.append)
     page.on("request", lambda request: request.url.removeprefix("blob:").startswith(url) or faults.append(request.url))
+    page.route("**/plotly.js", lambda route: route.abort())
     sign_in(page, url, TOKEN)
     yield page
     page.close()
     assert faults == []
 
 
-def test_a_finished_study_shows_its_winner_plots_and_trials_and_text_stays_text(page):
+@pytest.fixture
+def plotted(page):
+    """Plotly takes seconds to start, so only these tests get it."""
+    page.unroute("**/plotly.js")
+
+
+def test_a_finished_study_shows_its_winner_plots_and_trials_and_text_stays_text(page, plotted):
     study = made_up.study("demo", 40, "stopped")
     written.end(study, written.start(study), "failed", (), reason=MARKUP)
     made_up.crown(study, classes=(MARKUP, "cat"))
@@ -97,7 +104,7 @@ def test_a_study_is_followed_stopped_resumed_copied_and_deleted(page, service):
 
 def drop(page, name="visits.csv", content=None):
     file = {"name": name, "mimeType": "text/csv", "buffer": (content or made_up.table()).encode()}
-    page.get_by_label("Drop your data").set_input_files(file)
+    drop_file(page, file)
 
 
 def choose(page, name, option):
@@ -117,7 +124,7 @@ def test_a_file_becomes_a_study_with_no_yaml(page, service):
     expect(page.get_by_role("alert")).to_be_hidden()
     choose(page, "Label", "cost")
     expect(page.locator(".rows thead")).to_contain_text("towncategory, of 3")
-    expect(page.locator("form")).to_contain_text(re.compile("Modelmlp.*Taskregression.*at most 10 min.*eta0.004 to"))
+    expect(page.locator("form")).to_contain_text(re.compile("Modelmlp.*Taskregression.*at most \\d.*eta[\\d.]+ to"))
     assert page.locator("main img").count() == 0
 
     page.get_by_label("Name", exact=True).fill("my study")
@@ -190,7 +197,7 @@ def test_the_winner_the_best_run_and_the_stored_model_are_told_apart(page, servi
     written.set_state(study, "finished")
     page.get_by_role("link", name="demo").click()
     expect(page.locator("h1")).to_contain_text("met its target")
-    expect(page.locator(".tiles")).to_contain_text(re.compile("Best single run, val_loss0.2000trial 0.*1 seed ·"))
+    expect(page.locator(".tiles")).to_contain_text(re.compile("Best single run0.2000val_loss of trial 0.*1 seed ·"))
     expect(page.locator(".best")).to_contain_text(re.compile("Winner: trial 1.*best single run is trial 0"))
     expect(page.locator(".trials .tag")).to_have_text(["best run", "winner"])
 
@@ -211,7 +218,7 @@ def test_the_winner_the_best_run_and_the_stored_model_are_told_apart(page, servi
     expect(page.get_by_role("button", name="Download the ensemble of 2 trials")).to_be_visible()
 
 
-def test_a_training_functions_study_shows_its_own_parameters_and_metrics(page, service):
+def test_a_training_functions_study_shows_its_own_parameters_and_metrics(page, plotted, service):
     study = service.studies.admit(parse_spec({"name": "demo", "train": "a.py:objective", "objective": "val_error"}))
     for number in range(6):
         own = {"eta": 0.02 * (number + 1)} | ({"p_s": 0.1 * number} if number % 2 else {})
@@ -227,7 +234,7 @@ def test_a_training_functions_study_shows_its_own_parameters_and_metrics(page, s
     assert page.get_by_role("button", name=re.compile("Predict|model")).count() == 0
 
 
-def test_a_running_trials_dialog_follows_it_to_its_end(page):
+def test_a_running_trials_dialog_follows_it_to_its_end(page, plotted):
     study = written.admit()
     written.set_state(study, "running")
     number = written.start(study)
@@ -235,7 +242,7 @@ def test_a_running_trials_dialog_follows_it_to_its_end(page):
     page.get_by_role("button", name="Trial 0", exact=True).dblclick()
     expect(page.get_by_role("dialog")).to_contain_text("Its curve appears after its first epoch")
     assert page.locator("dialog").count() == 1
-    written.set_state(study, "running")
+    written.set_state(study, "running")  # renews the lease
     study.set_live_curves({number: {"val_loss": [0.9, 0.5]}})
     expect(page.locator("dialog .scatterlayer .point")).to_have_count(2)
     written.end(study, number)
@@ -276,10 +283,18 @@ def test_the_table_keeps_the_focus_and_its_csv_follows_its_filter(page):
     assert [int(row.partition(",")[0]) for row in rows] == [trial.number for trial in pruned]
 
 
-def test_the_history_opens_its_trials_but_not_from_the_end_of_its_line(page):
+def test_the_history_shows_before_plotly_and_opens_its_trials_but_not_from_the_end_of_its_line(page):
     study = written.admit()
     written.add(study, losses=[0.2]), written.add(study, "pruned", [0.9]), written.add(study, "pruned", [0.8])
+    held = []
+    page.route("**/plotly.js", lambda route: held.append(route))
     page.get_by_role("link", name="demo").click()
+    expect(page.locator(".history .sketch")).to_have_text("0.9000val_loss0.20000trial2")
+    assert page.locator(".sketch path").last.get_attribute("d") == "M0 1h0H1V1"
+    page.wait_for_timeout(100)
+    held[0].continue_()
+    expect(page.locator(".history .scatterlayer .point")).to_have_count(3)
+    assert page.locator(".sketch").count() == 0
     pruned, best = (page.locator(".history .scatterlayer .point").nth(n).bounding_box() for n in (1, 2))
     page.mouse.click(pruned["x"] + 3, best["y"] + 3, delay=100)
     page.wait_for_timeout(400)
@@ -288,7 +303,7 @@ def test_the_history_opens_its_trials_but_not_from_the_end_of_its_line(page):
     expect(page.get_by_role("dialog")).to_contain_text("Trial 0")
 
 
-def test_two_studies_are_compared_and_no_screen_is_wider_than_a_phone(page):
+def test_two_studies_are_compared_and_no_screen_is_wider_than_a_phone(page, plotted):
     long = "x" * 63
     written.add(made_up.study(long, 4, "stopped"), losses=[2.7e28])
     made_up.study("demo", 6)

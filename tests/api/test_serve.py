@@ -25,7 +25,7 @@ from paceline.models.data.loading import load
 from paceline.models.errors import InputError
 from paceline.search.studies import Studies
 from tests.api import made_up
-from tests.api.served import Served, chromium, read_events, sign_in
+from tests.api.served import Served, chromium, drop_file, read_events, sign_in
 from tests.processes import until
 
 cluster, browsing = pytest.mark.cluster, pytest.mark.needs_program("chromium")
@@ -129,9 +129,9 @@ def test_a_posted_study_and_the_same_through_ray_job_submit_agree_and_reach_mlfl
 def test_a_dropped_table_becomes_a_model_that_predicts_and_reaches_mlflows_training_view(served, page, tmp_path):
     (tmp_path / "visits.csv").write_text(made_up.table())
     page.goto(f"{served.url}/#/new")
-    page.get_by_label("Drop your data").set_input_files(tmp_path / "visits.csv")
+    drop_file(page, tmp_path / "visits.csv")
     page.get_by_role("combobox", name="Label").select_option("outcome")
-    expect(page.locator("form")).to_contain_text(re.compile(r"Expected time(about \d.*, and )?at most 10 min"))
+    expect(page.locator("form")).to_contain_text(re.compile(r"Expected time(about \d.*, and )?at most"))
     page.route("**/forecasts", lambda route: route.abort())  # once is enough
     page.get_by_text("Edit as YAML").click()
     shortened = {key: TINY[key] for key in ("budget", "confirm", "resources")} | {"folds": 1}

@@ -1,4 +1,4 @@
-"""Trials a second that reach a new SQLite MLflow, beside plain logging and Optuna's callback; and the time of each plot."""
+"""Trials a second that reach a new SQLite MLflow, beside plain logging and Optuna's callback; and each plot's time."""
 
 import argparse
 import os

@@ -75,7 +75,7 @@ def peer(journal, trials, clients, seconds):
 
 
 def open_view(served):
-    """Seconds to the figures and the table, and to the first plot, in a browser that has yet to fetch Plotly."""
+    """Seconds to the figures and the table, the first plot, and Plotly's version of it, in a new browser."""
     with chromium() as browser:
         page = browser.new_page()
         page.set_default_timeout(120_000)
@@ -84,7 +84,7 @@ def open_view(served):
         start = time.perf_counter()
         page.goto(f"{served.url}/#/studies/large", wait_until="commit")
         marks = []
-        for selector in (".trials tbody tr", ".history .main-svg"):
+        for selector in (".trials tbody tr", ".history svg", ".history .main-svg"):
             page.wait_for_function("selector => document.querySelector(selector) !== null", arg=selector, polling=20)
             marks.append(time.perf_counter() - start)
         return marks
@@ -117,7 +117,8 @@ def measure(served, args):
         ratio = "" if theirs is None else f"{np.percentile(theirs, 95) / p95:.1f}"
         print(f"| {name} | {len(times)} | {median:.0f} | {p95:.0f} | {ratio} |")
     if view:
-        print("\nThe study view shows its figures and table after {:.2f} s, and a plot after {:.2f} s.".format(*view))
+        text = "The study view shows its table after {:.2f} s, a plot after {:.2f} s, and Plotly's after {:.2f} s."
+        print(f"\n{text.format(*view)}")
 
 
 def main():

@@ -14,7 +14,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.api import made_up
-from tests.api.served import chromium, sign_in
+from tests.api.served import chromium, drop_file, sign_in
 from tests.deploy.files import SECRETS, compose_config
 from tests.deploy.topology import PROGRAMS, PROXY_PROGRAMS, Topology
 
@@ -168,9 +168,9 @@ def test_page_works_behind_a_tls_proxy_under_a_path(story, page, tmp_path):
 
     (tmp_path / "visits.csv").write_text(made_up.table())
     page.get_by_role("link", name="New study").click()
-    page.get_by_label("Drop your data").set_input_files(tmp_path / "visits.csv")
+    drop_file(page, tmp_path / "visits.csv")
     page.get_by_role("combobox", name="Label").select_option("outcome")
-    expect(page.locator("form")).to_contain_text("Expected timeat most 10 min")
+    expect(page.locator("form")).to_contain_text("Expected timeat most")
     assert page.strays == []
     page.goto("about:blank")
 

@@ -73,7 +73,7 @@ def test_importance_names_the_one_parameter_that_matters_at_24_trials(seed):
 
 @pytest.mark.parametrize(("seed", "trials"), [(0, 24), (1, 24), (2, 24), (3, 3)])
 def test_importance_says_so_when_the_trials_cannot_tell(seed, trials):
-    assert searched(lambda params: 0, seed, trials)[1] == f"These {trials} trials cannot tell which parameters matter"
+    assert searched(lambda params: 0, seed, trials)[1] == f"These {trials} trials cannot tell what matters"
 
 
 def test_importance_compares_trials_at_equal_epochs_however_far_the_pruner_let_them_go():
@@ -121,11 +121,15 @@ def test_error_rates_are_shown_in_percent(task, ticks):
     assert plots.figure(study, "parallel").layout.xaxis.ticktext[0] == "val_error" + ", %" * bool(ticks)
 
 
-def test_a_huge_loss_lies_off_the_scale():
+def test_a_huge_loss_is_left_out_and_the_axis_says_so():
     study = written.admit()
     for loss in (0.3, 2.7e28, 0.5):
         written.add(study, losses=[loss])
-    assert 0.5 < plots.figure(study, "history").layout.yaxis.autorangeoptions.maxallowed < 1
+    for kind in ("history", "curves", "slices"):
+        drawn = plots.figure(study, kind)
+        assert {y for trace in drawn.data for y in trace.y} - {None} == {0.3, 0.5}
+        assert drawn.layout.yaxis.title.text == "val_loss (huge values left out)"
+    assert "e+28" not in plots.figure(study, "parallel").to_json()
 
 
 def test_fixed_parameters_give_no_importance_or_coordinates():
