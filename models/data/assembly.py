@@ -71,9 +71,8 @@ def assemble(parts: dict[str, Part], source: Files, legacy: bool) -> tuple[Datas
     schema, notes = units.described(schema, x, source)
     notes += tuple(note for part in parts.values() for note in part.notes)
     notes += _in_time(times, ys, schema, train.where) if times else _overlaps(keys, "are also trained on")
-    reading = Reading(
-        train.labels, used, left_out, sizes, notes + _overlaps(named, "are of groups that are trained on")
-    )
+    notes += _overlaps(named, "are of groups that are trained on")
+    reading = Reading(train.labels, used, left_out, sizes, notes, "validation" in parts)
     dataset = Dataset(schema, x, _trained_on(ys), size, groups, reading, _trained_on(times) if times else None)
     return dataset, Split(test_x, ys["test"], together(keys["test"], named["test"]) if named else None)
 

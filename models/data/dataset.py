@@ -72,6 +72,7 @@ class Reading:
     left_out: dict[str, str]  # the others, each with the reason
     rows: dict[str, int]  # by split
     notes: tuple[str, ...]
+    own_validation: bool = False  # the files came with a validation split
 
 
 @dataclass(frozen=True)

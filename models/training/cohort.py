@@ -51,6 +51,7 @@ class Cohort:
         self.metrics: Collection[str] = ()  # to compute besides the model's own
         self.members: dict[int, Member] = {}
         self.epochs: dict[int, int] = {}  # completed, by slot
+        self.outputs: dict[int, Tensor] = {}  # on the validation rows after the last epoch, in the user's units
 
         self._as_is = model.takes_integers(like.params, data.schema)
         subset = data.subset(like.rows, self._as_is)
@@ -109,10 +110,11 @@ class Cohort:
         losses = self.train_steps(self.steps).tolist()
         for slot in self.members:
             self.epochs[slot] += 1
-        metrics = {slot: {"train_loss": losses[slot]} | own for slot, own in self._validate(self.members).items()}
+        metrics, self.outputs = self._validate(self.members)
+        metrics = {slot: {"train_loss": losses[slot]} | own for slot, own in metrics.items()}
         if self._average and self._validation.shape[1]:
             with self.mean_weights():
-                for slot, own in self._validate(averaged).items():
+                for slot, own in self._validate(averaged)[0].items():
                     metrics[slot] |= {AVERAGED + name: value for name, value in own.items()}
         return metrics
 
@@ -195,10 +197,11 @@ class Cohort:
         self._loss += self.engine.step(Batch(x, y, eta, taken, key))
         self._cursor += 1
 
-    def _validate(self, slots: Collection[int]) -> dict[int, Metrics]:
+    def _validate(self, slots: Collection[int]) -> tuple[dict[int, Metrics], dict[int, Tensor]]:
         metrics: dict[int, Metrics] = {slot: {} for slot in slots}
+        kept: dict[int, Tensor] = {}
         if self._validation.shape[1] == 0:
-            return metrics
+            return metrics, kept
         all_outputs = self.evaluate(self.engine.predict, self._validation).float().cpu()
         all_targets = self.data.y[self._validation].cpu()
         for slot in slots:
@@ -208,7 +211,7 @@ class Cohort:
                 outputs = scaling.invert(outputs)
             else:
                 loss = self.model.loss(outputs, targets)
-            metrics[slot]["val_loss"] = loss.item()
+            metrics[slot]["val_loss"], kept[slot] = loss.item(), outputs
             if not diverged(metrics[slot]):  # a user's metric need not cope with NaN
                 metrics[slot] |= self.model.scores(outputs, targets, self.metrics)
-        return metrics
+        return metrics, kept

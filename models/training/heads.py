@@ -28,21 +28,16 @@ def error(model: Model[Any], outputs: Tensor, targets: Tensor) -> float:
     return Model.score(model, outputs, targets)["val_error"] if outputs.isfinite().all() else math.inf
 
 
-def validation_outputs(cohort: Cohort, slots: list[int]) -> list[Tensor]:
-    """The network's own, on the CPU. A regression's are in the user's units."""
-    subsets = [cohort.subset(slot) for slot in slots]
-    own = _evaluate(cohort, cohort.engine.predict, slots, torch.stack([s.validation for s in subsets])).cpu()
-    return [s.targets.invert(out) if s.targets else out for s, out in zip(subsets, own, strict=True)]
-
-
 def score_heads(
     cohort: Cohort, slots: list[int], names: tuple[str, ...], fitted: Fitted | None = None
 ) -> list[dict[str, float]]:
     """Each head's validation error, for each of those slots. An SVM is fitted on its member's own training rows."""
-    rows = torch.stack([cohort.subset(slot).validation for slot in slots])
+    subsets = [cohort.subset(slot) for slot in slots]
+    rows = torch.stack([subset.validation for subset in subsets])
     outputs: dict[str, list[Tensor]] = {}
     if SOFTMAX in names:
-        outputs[SOFTMAX] = validation_outputs(cohort, slots)
+        own = _evaluate(cohort, cohort.engine.predict, slots, rows).cpu()
+        outputs[SOFTMAX] = [s.targets.invert(out) if s.targets else out for s, out in zip(subsets, own, strict=True)]
     if fitted := fitted or fit(cohort, slots, names):
         features = _evaluate(cohort, cohort.engine.features, slots, rows).double()
         outputs |= {name: list(svm.decide(features, weights).cpu()) for name, weights in fitted.items()}

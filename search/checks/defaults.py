@@ -6,14 +6,10 @@ from typing import Any
 
 from paceline.models.data.dataset import Dataset
 from paceline.models.data.source import Files
-from paceline.models.data.splits import fold
 from paceline.search.checks.reading import read_data
 from paceline.search.spec.changes import continued
-from paceline.search.spec.parsing import for_file
 from paceline.search.spec.study_spec import AUTO, StudySpec, parse_spec
 from paceline.search.studies import Studies, Study, UnknownStudy
-
-__all__ = ["complete", "filled", "for_file", "leaves_network_open"]
 
 SMALL_TABLE, FOLDS = 2000, 5  # rows outside the test split, below which one validation split says too little
 
@@ -54,9 +50,11 @@ def filled(spec: StudySpec, dataset: Dataset) -> StudySpec:
 
 
 def _is_small_table(dataset: Dataset) -> bool:
-    if dataset.schema.label is None or len(dataset.schema.input_shape) > 1 or len(dataset.y) >= SMALL_TABLE:
+    if len(dataset.schema.input_shape) > 1 or len(dataset.y) >= SMALL_TABLE or dataset.times is not None:
         return False
-    scored = len(fold(dataset.y, FOLDS, 0, dataset.groups)[1])  # large groups can leave a fold with next to nothing
+    if not dataset.reading or dataset.reading.own_validation:
+        return False
+    scored = len(dataset.fold(FOLDS, 0)[1])  # large groups can leave a fold with next to nothing
     return scored >= max(len(dataset.y) / FOLDS / 2, 2)
 
 

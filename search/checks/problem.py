@@ -10,11 +10,9 @@ from typing import Any
 
 from paceline.models import registry
 from paceline.models.data.dataset import Dataset, Split
-from paceline.models.data.splits import fold
 from paceline.models.errors import InputError
 from paceline.search.checks import defaults, outline, preflight
 from paceline.search.checks.given import NOTHING, Given
-from paceline.search.checks.reading import UPLOAD as UPLOAD
 from paceline.search.checks.reading import read_data
 from paceline.search.checks.user_process import Died, UserProcess
 from paceline.search.spec.space import Space
@@ -59,7 +57,7 @@ class Problem:
         dataset, read_test = data()  # only now, so that a slip in the spec does not wait for a large file
         space = Space(spec := defaults.filled(spec, dataset), space.model)
         notes = preflight.check(space, dataset.schema, process.call if process else preflight.here, legacy)
-        if spec.folds > 1 and len(fold(dataset.y, spec.folds, 0, dataset.groups)[1]) < 2:
+        if spec.folds > 1 and len(dataset.fold(spec.folds, 0)[1]) < 2:
             different = len(dataset.y if dataset.groups is None else set(dataset.groups.tolist()))
             raise SpecError(("folds", f"{different} different rows are too few for {spec.folds} folds"))
         return cls(

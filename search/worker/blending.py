@@ -9,7 +9,6 @@ from torch import Tensor
 from paceline.models import checksums
 from paceline.models.errors import InputError
 from paceline.models.model import Model
-from paceline.models.training import heads
 from paceline.models.training.cohort import Cohort
 from paceline.models.training.ensembles import PARTS, Picker, mean_outputs
 from paceline.models.training.subsets import DeviceData, Rows
@@ -24,11 +23,9 @@ class Blending:
     def __init__(self, spec: StudySpec, model: Model[Any], data: DeviceData, store: Store) -> None:
         self._spec, self._model, self._data, self._store = spec, model, data, store / OUTPUTS
 
-    def outputs(self, cohort: Cohort, jobs: dict[str, list[int]]) -> dict[str, Tensor]:
-        """Of each job's slots, fold after fold."""
-        slots = [slot for own in jobs.values() for slot in own]
-        by_slot = dict(zip(slots, heads.validation_outputs(cohort, slots), strict=True))
-        return {key: self._thinned(torch.cat([by_slot[slot] for slot in own])) for key, own in jobs.items()}
+    def outputs(self, cohort: Cohort, slots: list[int]) -> Tensor:
+        """Of a network's last epoch, fold after fold."""
+        return self._thinned(torch.cat([cohort.outputs[slot] for slot in slots]))
 
     def keep(self, key: str, outputs: Tensor) -> None:
         self._store.put(key, checksums.dumps({OUTPUTS: outputs}))

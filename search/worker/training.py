@@ -153,7 +153,7 @@ class Training:
 
     def train_epoch(self) -> None:
         self._fill()
-        complete, improved, limit = [], [], self._spec.budget.trial_time
+        complete, limit = [], self._spec.budget.trial_time
         averaged = {
             key
             for key, run in self._active.items()
@@ -173,8 +173,8 @@ class Training:
             report.pace = (time.monotonic() - run.started) / (len(run.curve) - run.first_epoch)
             self._epochs += 1
             self.urgent |= len(run.curve) in run.assignment.rungs
-            if run.assignment.kind != "refit" and curves.is_scored(self._spec, run.curve, run.epochs):
-                improved.append(key)
+            if self._blending and "val_loss" in outcome and curves.is_scored(self._spec, run.curve, run.epochs):
+                run.outputs = self._blending.outputs(*self._pool.place(key))
             if diverged(outcome):
                 self._end(key, "diverged")
             elif len(run.curve) == run.epochs or curves.overfitted(self._spec, run.curve):
@@ -182,24 +182,13 @@ class Training:
             elif limit and run.assignment.kind == "trial" and time.monotonic() - run.started > limit:
                 report.reason = f"it ran past budget.trial_time, {limit:g} seconds"
                 self._end(key, "pruned")
-        self._note_outputs([key for key in improved if key in self._active])
-        self._conclude([key for key in complete if key in self._active])
+        self._conclude(complete)
         for key in complete:
             if key in self._active:
                 if self._blending and (outputs := self._active[key].outputs) is not None:
                     self._blending.keep(key, outputs)
                 self._end(key, "complete")
         self._checkpoint()
-
-    def _note_outputs(self, keys: list[str]) -> None:
-        cohorts: dict[Cohort, dict[str, list[int]]] = defaultdict(dict)
-        for key in keys if self._blending else ():
-            cohort, slots = self._pool.place(key)
-            cohorts[cohort][key] = slots
-        for cohort, jobs in cohorts.items():
-            assert self._blending
-            for key, outputs in self._blending.outputs(cohort, jobs).items():
-                self._active[key].outputs = outputs
 
     def _end(self, key: str, end: Literal["complete", "pruned", "diverged"]) -> None:
         self._reports[key].end, self.urgent = end, True

@@ -61,3 +61,10 @@ def test_same_command_resumes_and_extends_the_completed_study(tmp_path):
 def test_spec_under_any_file_name_is_still_a_spec(tmp_path):
     (tmp_path / "study.txt").write_text("data: digits")
     assert read_spec(tmp_path / "study.txt")[0].data == "digits"
+
+
+def test_table_with_a_validation_file_of_its_own_gets_no_folds(tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    table(folder, 200, "train.csv")
+    table(folder, 50, "validation.csv")
+    assert complete(*read_spec(folder, [], "kind"))[0].folds == 1
