@@ -113,7 +113,7 @@ def test_the_mirror_outlives_signals_and_a_killed_server(server, digits):
     assert mirror.finish(None) is None
     parent, runs = assert_agree(client, study)
     assert runs[waiting].info.run_id == kept
-    assert mlflow.artifacts.load_text(f"{parent.info.artifact_uri}/plots.html").count('class="plotly-graph-div"') == 5
+    assert mlflow.artifacts.load_text(f"{parent.info.artifact_uri}/plots.html").count('class="plotly-graph-div"') == 6
     predictor, _, test = digits
     model = mlflow.pyfunc.load_model(study.attrs()["mlflow"]["model"])
     assert model.predict(test.x.astype("float32")).tolist() == predictor.predict(test.x).tolist()
