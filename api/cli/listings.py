@@ -23,7 +23,7 @@ def trials(summary: Summary, trials: list[Trial]) -> str:
                 f"{remark.partition('\n')[0]:.100}",
             ]
         )
-    return "\n".join(report._table(rows))
+    return "\n".join(report.table(rows))
 
 
 def compare(summaries: list[Summary], data: list[str]) -> str:
@@ -33,7 +33,7 @@ def compare(summaries: list[Summary], data: list[str]) -> str:
     rows = [["", *(summary.name for summary in summaries)]]
     rows += [[label[1], *(column.get(label, "-") for column in columns)] for label in labels]
     notes = ["", "These studies have different data or splits, so their scores cannot be compared."]
-    return "\n".join([*report._table(rows), *notes * (len({*data} - {""}) > 1)])
+    return "\n".join([*report.table(rows), *notes * (len({*data} - {""}) > 1)])
 
 
 def _column(summary: Summary) -> dict[tuple[int, str], str]:

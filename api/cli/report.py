@@ -23,14 +23,14 @@ if TYPE_CHECKING:
 LOG_SECONDS = 5.0  # between progress lines, where they cannot overwrite each other
 
 
-def _table(rows: Sequence[Sequence[Any]], right: bool = False) -> list[str]:
+def table(rows: Sequence[Sequence[Any]], right: bool = False) -> list[str]:
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
     align = str.rjust if right else str.ljust
     return ["  ".join(align(str(cell), size) for cell, size in zip(row, widths, strict=True)).rstrip() for row in rows]
 
 
 def describe(summary: Summary) -> str:
-    lines, winner = _table(findings(summary)), summary.winner
+    lines, winner = table(findings(summary)), summary.winner
     if summary.pareto:
         lines += ["", "Pareto front", *(f"  trial {t.number}: {scores(summary, t)}" for t in summary.pareto)]
     if winner and (test := winner.test_error) and test.classes and test.confusion and len(test.classes) <= 20:
@@ -38,7 +38,7 @@ def describe(summary: Summary) -> str:
         lines += [
             "",
             "Confusion matrix of the ensemble (rows are true labels)",
-            *_table([["", *test.classes], *matrix], True),
+            *table([["", *test.classes], *matrix], True),
         ]
     return "\n".join(lines)
 
@@ -57,7 +57,7 @@ def comparison(found: Comparison) -> str:
         for row in found.rows
     ]
     filled = [column for column in zip(*rows, strict=True) if any(column[1:])]
-    return "\n".join([found.title, "", *_table(list(zip(*filled, strict=True))), "", f"Hardware: {found.hardware}"])
+    return "\n".join([found.title, "", *table(list(zip(*filled, strict=True))), "", f"Hardware: {found.hardware}"])
 
 
 def overview(summaries: list[Summary]) -> str:
@@ -71,7 +71,7 @@ def overview(summaries: list[Summary]) -> str:
             ", ".join(f"{label} {figure(name, one.mean, task)}" for label, name, one in tested_figures(summary)) or "-"
         )
         rows.append((summary.name, summary.state, str(sum(summary.counts.values())), score, test))
-    return "\n".join(_table(rows))
+    return "\n".join(table(rows))
 
 
 def forecast(found: Forecast) -> str:
@@ -79,7 +79,7 @@ def forecast(found: Forecast) -> str:
 
     if found.seconds is None:
         rows = [("Study", f"{found.name} is valid, and nothing was stored"), ("Time", "only its function can tell")]
-        return "\n".join(_table([*rows, *(("Note", note) for note in found.notes)]))
+        return "\n".join(table([*rows, *(("Note", note) for note in found.notes)]))
     workers = f"{found.workers} {found.device.upper()} worker{'s' * (found.workers > 1)}"
     rows = [
         ("Study", f"{found.name} is valid, and nothing was stored"),
@@ -92,7 +92,7 @@ def forecast(found: Forecast) -> str:
     rows.append(("  Search", in_words(found.search_seconds)))
     if found.confirmation_seconds:
         rows.append(("  Confirmation", f"{in_words(found.confirmation_seconds)}, with the refit"))
-    return "\n".join(_table([*rows, *(("Note", note) for note in found.notes)]))
+    return "\n".join(table([*rows, *(("Note", note) for note in found.notes)]))
 
 
 def diagnosis(found: Diagnosis) -> str:
@@ -105,7 +105,7 @@ def diagnosis(found: Diagnosis) -> str:
             for row in device.engines
             if row.rate
         ]
-        lines += [f"  {line}" for line in _table(rates)]
+        lines += [f"  {line}" for line in table(rates)]
         lines += [f"  {row.model}: {row.problem}" for row in device.engines if row.problem]
         lines.append("")
     return "\n".join([*lines, *found.problems, "A study can run here." if found.ok else "No study can run here."])
@@ -124,7 +124,7 @@ def live(name: str) -> Iterator[None]:
         if not shown:
             notes = [("Note", note) for note in (study.record().origin or Origin()).notes]
             rows = [*data_rows(summary.task, summary.data), *notes]
-            print(*_table(rows), sep="\n", end="\n" * bool(rows), file=sys.stderr, flush=True)
+            print(*table(rows), sep="\n", end="\n" * bool(rows), file=sys.stderr, flush=True)
         line = progress_line(summary)
         if console.is_terminal:
             bar.start()

@@ -3,11 +3,12 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from paceline.models.data.loading import load as load_data
-from paceline.search import load
+from paceline.search import load, load_model
 from paceline.search.checks.problem import Problem
 from paceline.search.driver.running import check_origin
 from paceline.search.errors import Conflict
@@ -52,3 +53,10 @@ def test_study_of_format_1_is_extended_under_its_own_rules_whatever_the_defaults
     assert (spec.pruner, spec.scored_at, spec.confirm.racing, spec.budget.trials) == (pruner, "last", False, 6)
     with pytest.raises(Conflict, match="scored_at"):
         Studies().admit(parse_spec(content | {"scored_at": "best"}))
+
+
+def test_exported_ensemble_of_trials_predicts_as_it_did():
+    folder = Path(__file__).with_name("model-2")
+    model, expected = load_model(folder), json.loads((folder / "expected.json").read_text())
+    assert [params.width for params in model.settings] == [3, 5]
+    np.testing.assert_allclose(model.predict_proba(expected["rows"]), expected["probabilities"], atol=1e-5)
