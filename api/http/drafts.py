@@ -17,7 +17,7 @@ from paceline.api.http.service import Service
 from paceline.api.http.uploads import upload_name
 from paceline.models.data.source import Files
 from paceline.models.errors import InputError
-from paceline.search.spec.parsing import _name_of, for_file, parse_text
+from paceline.search.spec.parsing import for_file, name_of, parse_text
 from paceline.search.spec.study_spec import SpecError, StudySpec, parse_spec
 
 
@@ -59,7 +59,7 @@ def _changed(given: dict[str, Any], request: DraftRequest, service: Service) -> 
     elif request.suggest_name and content:
         path = data.get("path") if isinstance(data := content.get("data"), dict) else None
         file = upload_name(service.studies.store, str(path))
-        stem = _name_of(Path(file)) if file else str(content.get("name", "study"))
+        stem = name_of(Path(file)) if file else str(content.get("name", "study"))
         taken = {study.name for study in service.studies.all()}
         names = itertools.chain([stem], (f"{stem:.56}-{number}" for number in itertools.count(2)))
         content = {"name": None} | content | {"name": next(name for name in names if name not in taken)}

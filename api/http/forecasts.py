@@ -44,7 +44,7 @@ def _measure(spec: StudySpec) -> float | None:
         return None
     problem = Problem.of(spec, data_dir())
     space = problem.space
-    timing = dry_run._time_networks(placement, spec, space.model, problem.dataset, dry_run._draw(space))
+    timing = dry_run.time_networks(placement, spec, space.model, problem.dataset, dry_run.draw_settings(space))
     if isinstance(timing, str) or not (estimated := estimate(space, timing.pace, placement.present)).bounded:
         return None
     return round(STARTING_SECONDS + estimated.total + dry_run.ENDING_SECONDS)

@@ -15,6 +15,11 @@ def pinned(package: str) -> str:
     return f"{package}=={version(package).partition('+')[0]}"
 
 
+def read(folder: Path) -> list[str]:
+    """A model of format 1 lists none."""
+    return (folder / FILE).read_text().split() if (folder / FILE).exists() else []
+
+
 def write(folder: Path, model: str) -> None:
     """`model` is the name that finds the model from the folder, which already holds its source."""
     sources = {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*.py")}

@@ -75,6 +75,9 @@ def _check(model: Model[Any], values: dict[str, Any], schema: Schema, legacy: bo
         size = model.size(params, schema)
     except Unbuildable as error:
         return error
+    except ValueError:  # such as for data that does not suit the model, which its check puts better
+        model.check(params, schema)
+        raise
     model.check(params, schema)
     if size > MAX_PARAMETERS:
         raise SpecError(("params", f"the network could have {size:,} parameters; the limit is {MAX_PARAMETERS:,}"))

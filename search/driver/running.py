@@ -90,6 +90,8 @@ def check(
         stored = Studies().get(spec.name)
     except UnknownStudy:
         return pose(spec)
+    if stored.is_void() and stored.spec != spec:
+        return pose(spec)
     extends(stored.spec, spec)  # refuses a changed spec before the data is read
     origin = stored.record().origin
     legacy = origin is not None and origin.from_first_release and _has_trained(stored)

@@ -88,6 +88,11 @@ def findings(summary: Summary) -> list[tuple[str, str]]:
     task, best, objective = task_of(summary), summary.best, summary.objective[0]
     rows = [("Study", f"{summary.name}: {summary.state}" + (f" ({summary.reason})" if summary.reason else ""))]
     rows += [*data_rows(task, summary.data), ("Trials", trial_counts(summary))]
+    if summary.ended_by:
+        limit = "trying all of its settings" if summary.ended_by == "space" else f"budget.{summary.ended_by}"
+        rows.append(("Ended by", limit))
+    if summary.divergence:
+        rows.append(("Cause", summary.divergence))
     if summary.engine:
         rows.append(("Trained", f"{summary.epochs} epochs in {duration(summary.elapsed)}, {summary.engine} engine"))
     elif "train" in summary.spec:
@@ -99,7 +104,11 @@ def findings(summary: Summary) -> list[tuple[str, str]]:
     if best:
         rows.append(("Winner" if summary.winner else "Best", f"trial {best.number}: {scores(summary, best)}"))
         rows.append(("Settings", _settings(best.params)))
+    if earlier := summary.earlier_winner:
+        rows.append(("Note", f"the stored model is that of trial {earlier.number}, which won before trials were added"))
     if winner := summary.winner:
+        if (single := summary.best_run) and single.number != winner.number:
+            rows.append(("Best run", f"trial {single.number}: {scores(summary, single)}, with a single seed"))
         rows.append(("Confirmed", f"{objective} {spread(objective, winner.confirmed, task)}"))
         if second := winner.runner_up:
             verdict = "within noise of the winner" if second.within_noise else "clearly behind"

@@ -114,7 +114,7 @@ def read_content(
     path = PRESETS.get(str(study), Path(study))
     if _is_data(path):
         path = Path(os.path.abspath(path))  # noqa: PTH100, since `resolve` would rename a link
-        content = for_file(_name_of(path), path.name, label)
+        content = for_file(name_of(path), path.name, label)
     else:
         content = _read(path, study)
         overrides = [*overrides, *[f"data.label={json.dumps(label)}"] * (label is not None)]
@@ -137,7 +137,7 @@ def _is_data(path: Path) -> bool:
         return path.suffix.lower() in (*SUFFIXES, ".data", ".dat")
 
 
-def _name_of(data: Path) -> str:
+def name_of(data: Path) -> str:
     stem = data.name if data.is_dir() else re.sub(r"(\.[A-Za-z]\w*){1,2}$", "", data.name)
     plain = unicodedata.normalize("NFKD", stem).encode("ascii", "ignore").decode()
     name = re.sub(r"[^A-Za-z0-9._-]+", "-", plain).strip("._-")[:63]

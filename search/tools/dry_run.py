@@ -69,7 +69,7 @@ def dry_run(spec: StudySpec, folder: Path) -> Forecast:
         done, searched = sum(trial.finished for trial in study.trials()), study.status().searched
     space, spec, notes = problem.space, problem.space.spec, [*problem.notes]
     with connection.connect() as private:
-        arguments = spec, space.model, ray.put(problem.dataset), _draw(space)
+        arguments = spec, space.model, ray.put(problem.dataset), draw_settings(space)
         for cpu_only in (False, True):
             placement = await_node(spec, private, threading.Event(), lambda _: None, cpu_only)
             assert placement
@@ -100,7 +100,7 @@ def dry_run(spec: StudySpec, folder: Path) -> Forecast:
     )
 
 
-def _draw(space: Space) -> list[Any]:
+def draw_settings(space: Space) -> list[Any]:
     study, drawn = create_study(sampler=samplers.RandomSampler(space.spec.seed)), []
     for _ in range(SAMPLES):
         with suppress(InputError):
@@ -110,7 +110,7 @@ def _draw(space: Space) -> list[Any]:
 
 def _on_every_worker(placement: Placement, arguments: tuple[Any, ...]) -> list[_Timing | str]:
     """All at once, since they share caches and memory as they will in the study."""
-    task = ray.remote(num_cpus=placement.threads, num_gpus=int(placement.gpu), max_calls=1)(_time_networks)
+    task = ray.remote(num_cpus=placement.threads, num_gpus=int(placement.gpu), max_calls=1)(time_networks)
     pending = [task.remote(placement, *arguments) for _ in range(placement.present)]
     if not ray.wait(pending, timeout=PLACING_SECONDS)[0]:
         raise StudyFailed(f"{placement.describe()} did not come free within {PLACING_SECONDS} seconds")
@@ -120,7 +120,7 @@ def _on_every_worker(placement: Placement, arguments: tuple[Any, ...]) -> list[_
         raise StudyFailed(f"its network failed to train: {str(error).strip().splitlines()[-1]}") from error
 
 
-def _time_networks(
+def time_networks(
     placement: Placement, spec: StudySpec, model: Model[Any], dataset: Dataset, drawn: list[Any]
 ) -> _Timing | str:
     """Or else why the GPU cannot be used."""

@@ -3,7 +3,6 @@
 import json
 import shutil
 import tempfile
-from importlib.metadata import version
 from pathlib import Path
 from uuid import uuid4
 
@@ -21,6 +20,7 @@ from pydantic import TypeAdapter
 
 import paceline.models
 from paceline.models.data.dataset import Schema
+from paceline.models.export import requirements
 from paceline.search.storage.file_store import Store
 from paceline.search.storage.record import Conclusion
 from paceline.search.storage.scratch import scratch_folder
@@ -102,8 +102,7 @@ def save(winner: Path, target: Path) -> None:
             python_model=str(Path(__file__).with_name("pyfunc_model.py")),
             artifacts={"winner": str(winner), "library": str(package.parent)},
             signature=_signature(schema),
-            # A local version such as +cpu is on no public index.
-            pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in REQUIREMENTS],
+            pip_requirements=[*dict.fromkeys([*map(requirements.pinned, REQUIREMENTS), *requirements.read(winner)])],
         )
 
 

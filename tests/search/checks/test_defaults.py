@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from paceline.models.errors import InputError
 from paceline.search.checks.defaults import complete
 from paceline.search.driver.running import check
 from paceline.search.errors import Conflict
@@ -68,3 +69,8 @@ def test_table_with_a_validation_file_of_its_own_gets_no_folds(tmp_path):
     table(folder, 200, "train.csv")
     table(folder, 50, "validation.csv")
     assert complete(*read_spec(folder, [], "kind"))[0].folds == 1
+
+
+def test_network_for_images_refuses_a_table_and_names_the_remedy(tmp_path):
+    with pytest.raises(InputError, match="use model: mlp"):
+        check(*read_spec(table(tmp_path), ["model=sresnet"], "kind"))
