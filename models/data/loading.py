@@ -48,6 +48,16 @@ def load(source: Source, legacy: bool = False) -> tuple[Dataset, Callable[[], Sp
         return _assembled(source, *_labelled(contents, source, legacy), legacy)
 
 
+def quick_shape(path: Path) -> tuple[int, int] | None:
+    """For large photos, a `data.shape` that trains in good time."""
+    with listing(path, str(path)) as files:
+        if (contents := identify(files, str(path))).format != "images":
+            return None
+        from paceline.models.data.readers import images
+
+        return (images.SIDE, images.SIDE) if images.are_large(next(iter(contents.splits.values()))) else None
+
+
 def from_memory(data: Any, source: Files) -> tuple[Dataset, Callable[[], Split]]:
     """As `load`, for a data frame, an `(x, y)` pair or a torch `Dataset`. Messages call it `source.path`."""
     return _assembled(source, *memory.labelled(*memory.gathered(data, source)), legacy=False)

@@ -115,6 +115,10 @@ def read_content(
     if _is_data(path):
         path = Path(os.path.abspath(path))  # noqa: PTH100, since `resolve` would rename a link
         content = for_file(name_of(path), path.name, label)
+        if path.is_dir() or path.suffix.lower() == ".zip":
+            from paceline.models.data.loading import quick_shape
+
+            content["data"] |= {"shape": shape} if (shape := quick_shape(path)) else {}
     else:
         content = _read(path, study)
         overrides = [*overrides, *[f"data.label={json.dumps(label)}"] * (label is not None)]

@@ -23,6 +23,7 @@ from paceline.models.errors import InputError
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # Pillow knows more, some through outside programs
 SAMPLE = 100
 SIDE = 64  # of the square that images of several sizes become, unless most of them are smaller
+LARGE = 4 * SIDE**2  # pixels
 
 type Picture = File | Image.Image
 type Size = tuple[int, int]  # height and width
@@ -78,6 +79,15 @@ def check(files: Sequence[File], depth: int) -> None:
     _read(files[:: len(files) // SAMPLE + 1], _Form((8, 8), eight_bits=True))
 
 
+def are_large(files: Sequence[File]) -> bool:
+    return all(height * width > LARGE for height, width in _sizes(files))
+
+
+def _sizes(files: Sequence[File]) -> set[Size]:
+    """Of a sample."""
+    return {*_each(_size, files[:: len(files) // SAMPLE + 1], "")}
+
+
 def _training(files: Sequence[File], shape: tuple[int, ...] | None, where: str) -> tuple[np.ndarray, tuple[str, ...]]:
     """The images, and notes on their size."""
 
@@ -92,14 +102,14 @@ def _training(files: Sequence[File], shape: tuple[int, ...] | None, where: str) 
         if len(wanted) != 3 or wanted[0] not in (1, 3):
             raise InputError("data.shape: images take [height, width], with 1 or 3 channels before them if you wish")
         return read(_Form((wanted[1], wanted[2]), wanted[0] if len(shape) == 3 else 0)), ()
-    (height, width), *others = {*_each(_size, files[:: len(files) // SAMPLE + 1], "")}
+    (height, width), *others = _sizes(files)
     cause = "differ in size"
     if not others:
         try:
             limits.check(where, height * width, limits.MAX_PIXELS, "pixels")
             x = read(_Form((height, width), resize=False))
             slow = f"the images keep their {height}x{width} pixels; a smaller data.shape would train much faster"
-            return x, (slow,) * (height * width > 4 * SIDE**2)
+            return x, (slow,) * (height * width > LARGE)
         except limits.TooLarge:
             cause = "are too large to train on"
         except _OtherSize:

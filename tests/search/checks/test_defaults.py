@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 from paceline.models.errors import InputError
 from paceline.search.checks.defaults import complete
@@ -74,3 +75,12 @@ def test_table_with_a_validation_file_of_its_own_gets_no_folds(tmp_path):
 def test_network_for_images_refuses_a_table_and_names_the_remedy(tmp_path):
     with pytest.raises(InputError, match="use model: mlp"):
         check(*read_spec(table(tmp_path), ["model=sresnet"], "kind"))
+
+
+@pytest.mark.parametrize(("size", "shape"), [((200, 150), (3, 64, 64)), ((40, 30), (3, 30, 40))])
+def test_bare_folder_of_large_photos_is_scaled_down(tmp_path, size, shape):
+    for number in range(12):
+        (folder := tmp_path / "photos" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", size, (20 * number, 0, 9)).save(folder / f"{number}.png")
+    problem = check(*read_spec(tmp_path / "photos"))
+    assert (problem.space.spec.model, problem.dataset.schema.input_shape) == ("sresnet", shape)
