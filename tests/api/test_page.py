@@ -80,8 +80,8 @@ def test_a_study_is_followed_stopped_resumed_copied_and_deleted(page, service):
     page.get_by_role("link", name="demo").click()
     expect(page.locator(".tiles")).to_contain_text("0 / 10")
     made_up.beat(study, 0)
-    page.get_by_role("button", name="Stop").click()
-    expect(page.get_by_role("button", name="Stop")).to_be_enabled()
+    with page.expect_response("**/stop"):
+        page.get_by_role("button", name="Stop").click()
     assert study.attrs()["stop"] == "token"
     made_up.add_trial(study, 0)
     made_up.beat(study, 1, "stopped")
