@@ -43,6 +43,11 @@ class Engine(ABC):
     capturable = False
 
     @property
+    def kind(self) -> type[Engine]:
+        """The class that computes the steps."""
+        return type(self)
+
+    @property
     def label(self) -> str:
         """Tells apart the variants of one engine."""
         return self.name

@@ -27,12 +27,19 @@ AVERAGED = "averaged/"  # begins the name of a metric of an epoch's mean weights
 MAX_PARAMETERS = 200_000_000  # of one network
 
 
+def padded_width(width: int) -> int:
+    """One of few: 64, 128, 192, 256, 384, 512, 768 and so on."""
+    step = max(64, 1 << (width - 1).bit_length() >> 2)
+    return -(-width // step) * step
+
+
 class Model[P: Params](ABC):
     name: str  # as a spec names it
     params: type[P]
     scaling: Literal["standard", "unit"] = "standard"  # inputs get mean 0 and sd 1, or the range 0 to 1
     metrics: tuple[str, ...] = METRICS  # what an objective or a constraint can name
     fingerprint: str = ""  # a hash of the user's source, if the model has any
+    ranged: frozenset[str] = frozenset()  # the parameters that a worker's trials draw from a range
 
     @abstractmethod
     def build(self, params: P, schema: Schema) -> nn.Module:
@@ -68,6 +75,10 @@ class Model[P: Params](ABC):
     def size(self, params: P, schema: Schema) -> int:
         """The number of parameters."""
         return sum(weight.numel() for weight in self.build(params, schema).parameters())
+
+    def padded(self, params: P, schema: Schema) -> P | None:
+        """Wider settings that hold this network unchanged (see `padding`), if it is to share a cohort with others."""
+        return None
 
     def shape(self, params: P, schema: Schema) -> Hashable:
         """Trials for which this is equal can share a cohort."""

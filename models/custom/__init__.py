@@ -12,7 +12,7 @@ from paceline.models.custom.blame import blame
 from paceline.models.custom.code import Code
 from paceline.models.data.dataset import AS_IS, Schema
 from paceline.models.errors import InputError, Unbuildable
-from paceline.models.model import METRICS, Model
+from paceline.models.model import METRICS, Model, padded_width
 from paceline.models.params import Params
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from paceline.models.custom.endings import Ending
+    from paceline.models.custom.leading import Leading
     from paceline.models.custom.trace import Trace
     from paceline.models.engine import Engine, Option, State
     from paceline.models.engines.reference import ReferenceEngine
@@ -36,6 +37,8 @@ class CustomModel(Model[Params]):
         self.metrics = (*METRICS, *self._metrics)
         self._loss_on = cache(self._move_loss)
         self._traced = lru_cache(1024)(self._trace)
+        self._led, self._widened = lru_cache(64)(self._find_leading), lru_cache(1024)(self._widen)
+        self._widths: dict[str, bool] = {}
         self._rates: dict[Hashable, bool] = {}
         self._shares: dict[Hashable, bool] = {}
         self._integers: dict[Hashable, bool] = {}
@@ -81,8 +84,13 @@ class CustomModel(Model[Params]):
     def size(self, params: Params, schema: Schema) -> int:
         return self.trace(params, schema).parameters
 
+    def padded(self, params: Params, schema: Schema) -> Params | None:
+        wider = self._widened(_Own(self._own(params)), schema) if self.ranged else None
+        return params.model_copy(update=wider) if wider else None
+
     def shape(self, params: Params, schema: Schema) -> Hashable:
         """A dropout rate is left out, and the trace's digest stands for any other effect that it has."""
+        params = self.padded(params, schema) or params
         left_out = params.per_member | self.rate_names(params, schema)
         settings = tuple((name, repr(value)) for name, value in params if name not in left_out)
         return settings, self.trace(params, schema).digest
@@ -136,6 +144,9 @@ class CustomModel(Model[Params]):
 
     def trace(self, params: Params, schema: Schema) -> Trace:
         return self._traced(_Own(self._own(params)), schema)
+
+    def leading(self, params: Params, schema: Schema) -> Leading | None:
+        return self._led(_Own(self._own(params)), schema)
 
     def rate_names(self, params: Params, schema: Schema) -> frozenset[str]:
         """The parameters that move a dropout rate."""
@@ -205,6 +216,37 @@ class CustomModel(Model[Params]):
         module = self._module(own.values, schema, 0)
         with blame(f"{self.name} cannot train on rows of shape {schema.input_shape} with {own.values}", Unbuildable):
             return trace(module, self._fed(own.values, schema), self.loss)
+
+    def _find_leading(self, own: _Own, schema: Schema) -> Leading | None:
+        from paceline.models.custom import leading, trace
+
+        return leading.find(self._module(own.values, schema, 0), trace.sample(self._fed(own.values, schema))[0])
+
+    def _widen(self, own: _Own, schema: Schema) -> dict[str, int]:
+        """The padded values of the ranged parameters that are widths, if the network then trains just the same."""
+        from paceline.models.custom import choice, trace, widths
+
+        values, found = own.values, self._traced(own, schema)
+        if found.obstacle or found.calls & choice.CONVOLUTIONS:
+            return {}
+        for name in self.ranged & values.keys() - self._widths.keys():
+            self._widths[name] = type(values[name]) is int and values[name] > 0 and self._is_width(name, values, schema)
+        wider = {name: padded_width(values[name]) for name, width in self._widths.items() if width}
+        if (values | wider) == values:
+            return wider
+        try:
+            narrow, wide = (self._module(one, schema, 0) for one in (values, values | wider))
+            return wider if widths.fits_inside(narrow, wide, trace.sample(self._fed(values, schema))[0]) else {}
+        except InputError:
+            return {}
+
+    def _is_width(self, name: str, values: dict[str, Any], schema: Schema) -> bool:
+        """Whether twice as much gives the same tensors, but larger. A depth, say, does not."""
+        try:
+            one, other = (self._module(values | {name: n * values[name]}, schema, 0).state_dict() for n in (1, 2))
+        except InputError:
+            return False
+        return one.keys() == other.keys() and any(one[key].shape != other[key].shape for key in one)
 
     def _move_loss(self, device: torch.device) -> Any:
         """A loss such as `nn.CrossEntropyLoss(weight)` holds tensors."""

@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING
 import torch
 
 from paceline.models.custom.engines import ChannelsLastOneByOne, OneByOne, Simd, Stacked, Streams
+from paceline.models.custom.fused import Fused
 from paceline.models.custom.trace import Trace
 from paceline.models.data.dataset import Schema
+from paceline.models.device import triton_obstacle
 from paceline.models.engine import Engine, Option, Unavailable
+from paceline.models.engines.fused import coverage
 from paceline.models.params import Params
 
 if TYPE_CHECKING:
@@ -31,10 +34,21 @@ def _values(trace: Trace, rows: int) -> int:
     return rows * trace.activations + 4 * trace.parameters
 
 
+def _demand(model: CustomModel, params: Params, schema: Schema, device: torch.device) -> coverage.Demand | None:
+    """If the fused engine can take the network on this device."""
+    trace = model.trace(params, schema)
+    if device.type != "cuda" or "conv2d" not in trace.calls or not (leading := model.leading(params, schema)):
+        return None
+    demand = coverage.Demand(leading.blocks, params.batch_size, trace.parameters, trace.activations)
+    return None if demand.obstacle() or triton_obstacle(device) else demand
+
+
 def slots(model: CustomModel, params: Params, schema: Schema, device: torch.device) -> int:
     trace = model.trace(params, schema)
     if trace.obstacle:
         return 1
+    if demand := _demand(model, params, schema, device):
+        return demand.slots(*coverage.capacity(device))
     if device.type == "cuda":
         # Half of the card, at 16 bytes a value: the warm-up, the graph and evaluation each hold their own.
         room = torch.cuda.get_device_properties(device).total_memory // 32
@@ -52,6 +66,7 @@ def _kinds(model: CustomModel, params: Params, schema: Schema, device: torch.dev
     if slots(model, params, schema, device) > 1 and not trace.calls & CONVOLUTIONS:
         kinds.append(Stacked)
     if not trace.obstacle and device.type == "cuda":
+        kinds += [Fused] * (_demand(model, params, schema, device) is not None)
         kinds.append(Streams)
     if device.type == "cpu" and "conv2d" in trace.calls and not trace.recomputes and "as_strided" not in trace.calls:
         kinds += [Simd] * (params.batch_size >= LEAST_SIMD_BATCH) + [ChannelsLastOneByOne]

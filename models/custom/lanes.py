@@ -14,13 +14,13 @@ from torch.nn import functional
 
 from paceline.models import masks, torch_internals
 from paceline.models.custom import dropout
+from paceline.models.custom.trace import METADATA, call_name
 from paceline.models.engines.simd import functions
 from paceline.models.engines.simd.lanes import LANES
 from paceline.models.engines.simd.windows import Window
 
 _VALUES = "paceline_values"  # the attribute that makes a tensor a stand-in
 _BLANK = torch.tensor(torch.nan)  # so that the check against the plain module notices any use of a stand-in itself
-_METADATA = {"size", "dim", "numel", "__len__", "is_floating_point", "shape", "ndim", "dtype", "device", "is_cuda"}
 # Without a trailing _, which works in place. These treat every value alike, so torch's own run on maps.
 _POINTWISE = {"relu", "relu6", "leaky_relu", "elu", "selu", "gelu", "silu", "mish", "tanh", "sigmoid", "softplus"}
 _POINTWISE |= {"hardtanh", "hardswish", "hardsigmoid", "add", "sub", "mul", "maximum", "contiguous", "clone"}
@@ -89,9 +89,7 @@ class InLanes(dropout.Masked):
         self._key, self._uncovered = key, uncovered
 
     def _call(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        name = getattr(func, "__name__", "")
-        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
-        if name in _METADATA:
+        if (name := call_name(func)) in METADATA:
             return func(*args, **kwargs)
         first = args[0][0] if args and type(args[0]) in (list, tuple) and args[0] else args[0] if args else None
         if _values(first) or name == "conv2d":

@@ -18,6 +18,7 @@ from paceline.models.device import MODULE_ATTRIBUTES
 ROWS = 8
 PLAIN = (bool, int, float, str, slice, torch.dtype, type(None))
 HOST_READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__"}
+METADATA = {"size", "dim", "numel", "__len__", "is_floating_point", "shape", "ndim", "dtype", "device", "is_cuda"}
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,16 @@ def sample(schema: Schema, rows: int = ROWS) -> tuple[Tensor, Tensor]:
     return x, torch.arange(rows) % schema.outputs
 
 
-def _leaves(value: Any) -> Iterator[Any]:
+def call_name(func: Any) -> str:
+    """Of a function that reaches a mode, or of the attribute that it reads."""
+    name = getattr(func, "__name__", "")
+    return getattr(func.__self__, "__name__", "") if name == "__get__" else name
+
+
+def leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, tuple | list | dict):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(item)
+            yield from leaves(item)
     else:
         yield value
 
@@ -68,9 +75,9 @@ class _Recorder(Masked):
         self.checkpointed |= "torch.utils.checkpoint" in callers
 
     def _call(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self.log.append((getattr(func, "__name__", ""), [self._describe(leaf) for leaf in _leaves((args, kwargs))]))
+        self.log.append((getattr(func, "__name__", ""), [self._describe(leaf) for leaf in leaves((args, kwargs))]))
         result = func(*args, **kwargs)
-        self.made |= {id(leaf): leaf for leaf in _leaves(result) if isinstance(leaf, Tensor)}
+        self.made |= {id(leaf): leaf for leaf in leaves(result) if isinstance(leaf, Tensor)}
         return result
 
     def _describe(self, value: Any) -> Any:
@@ -90,7 +97,7 @@ def _memory(module: nn.Module) -> dict[str, Any]:
             saved = name not in own and name not in torch_internals.unsaved_buffers(part)
             memory[f"{path}.{name}".lstrip(".")] = [
                 (id(leaf), saved or torch_internals.version(leaf), leaf) if isinstance(leaf, Tensor) else leaf
-                for leaf in _leaves(value)
+                for leaf in leaves(value)
                 if isinstance(leaf, (*PLAIN, Tensor))
             ]
     return memory

@@ -7,13 +7,13 @@ embeddings of Gorishniy et al. (2022).
 from collections.abc import Hashable
 from itertools import pairwise
 from math import prod
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar
 
 from pydantic import Field
 
 from paceline.models.data import encoding
 from paceline.models.data.dataset import Schema
-from paceline.models.model import Model
+from paceline.models.model import Model, padded_width
 from paceline.models.params import MAX_EPOCHS, Optimizer, Params
 
 if TYPE_CHECKING:
@@ -21,15 +21,13 @@ if TYPE_CHECKING:
     from torch import nn
 
     from paceline.models.engine import Engine, Option, State
-    from paceline.models.engines.reference import ReferenceEngine
     from paceline.models.training.subsets import Subset
 
 MAX_WAVES = 1024  # over all numbers. In a wide table each number gets fewer
-WIDTH_STEP = 64  # a cohort's width is a multiple of this, or of a quarter of the next power of two
 
 
 class MLPParams(Params):
-    per_member: ClassVar[frozenset[str]] = Params.per_member | {"width", "p_h", "sharpness", "frequency"}
+    per_member: ClassVar[frozenset[str]] = Params.per_member | {"p_h", "sharpness", "frequency"}
 
     eta: float = Field(0.01, gt=0, description="Peak learning rate")
     lambda2: float = Field(0.3, ge=0, description="Weight decay; with sgd or adam, the weight of the L2 penalty")
@@ -43,11 +41,6 @@ class MLPParams(Params):
     )
     waves: int = Field(16, ge=0, le=256, description="Cosines of each number that the first layer sees beside it")
     frequency: float = Field(5.0, gt=0, description="The fastest wave's first frequency, per interquartile range")
-
-    def padded(self) -> Self:
-        """With the width of the cohort that trains it."""
-        step = max(WIDTH_STEP, 1 << (self.width - 1).bit_length() >> 2)
-        return self.model_copy(update={"width": -(-self.width // step) * step})
 
     def embedding(self, schema: Schema) -> tuple[int, int]:
         """The numbers among the inputs, and the waves of each."""
@@ -86,12 +79,14 @@ class MLPModel(Model[MLPParams]):
         layers = sum((inputs + 1) * units for inputs, units in pairwise(params.sizes(schema)))
         return prod(schema.input_shape) + 3 * prod(params.embedding(schema)) + layers
 
+    def padded(self, params: MLPParams, schema: Schema) -> MLPParams | None:
+        return params.model_copy(update={"width": padded_width(params.width)}) if "width" in self.ranged else None
+
     def shape(self, params: MLPParams, schema: Schema) -> Hashable:
-        return params.shape(), params.padded().width
+        return (self.padded(params, schema) or params).shape()
 
     def slots(self, params: MLPParams, schema: Schema, device: torch.device) -> int:
         # A member's weights, gradients, moments and activations. Lock-step pays on a CPU only while they fit its cache.
-        params = params.padded()
         floats = 4 * self.size(params, schema) + 4 * params.batch_size * sum(params.sizes(schema))
         most, room = (64, 2**28) if device.type == "cuda" else (8, 2**21)
         return max(1, min(most, room // floats))
@@ -109,11 +104,6 @@ class MLPModel(Model[MLPParams]):
             return BatchedEngine(params, schema, slots, device, capturable=False)
 
         return [Option(without_graph, lambda: self.slots(params, schema, device))] if device.type == "cuda" else []
-
-    def plain_engine(self) -> type[ReferenceEngine]:
-        from paceline.models.mlp.padding import PaddedReference
-
-        return PaddedReference
 
     def initial(self, params: MLPParams, seed: int, subset: Subset) -> State:
         from paceline.models.mlp.network import robust_scaling

@@ -15,7 +15,6 @@ from paceline.models.engines.reference import trainable
 from paceline.models.engines.stack import Stack
 from paceline.models.mlp import MLPParams
 from paceline.models.mlp.network import GAIN, MLP, clipped, dropout_masks
-from paceline.models.mlp.padding import resized
 
 
 class BatchedEngine(Engine):
@@ -24,8 +23,8 @@ class BatchedEngine(Engine):
     def __init__(
         self, params: MLPParams, schema: Schema, slots: int, device: torch.device, capturable: bool = True
     ) -> None:
-        self.capturable, self._padded = capturable, params.padded()
-        template = MLP(self._padded, schema)
+        self.capturable, self._shape = capturable, params
+        template = MLP(self._shape, schema)
         self._stack = Stack(trainable(template), params.optimizer, slots, device, kernel=capturable)
         self._values, self._grads = self._stack.views(self._stack.values), self._stack.views(self._stack.grads)
         self._numbers, self._embedding = template.numbers.to(device), params.embedding(schema)
@@ -34,24 +33,23 @@ class BatchedEngine(Engine):
         }
         self._keep = torch.ones(slots, device=device)
         self._sharpness = torch.ones(slots, 1, 1, device=device)
-        self._params: dict[int, MLPParams] = {}
 
     @property
     def label(self) -> str:
         return self.name if self.capturable else f"{self.name} (without a graph)"
 
     def load(self, slot: int, params: MLPParams, state: State) -> None:
-        self._stack.load(slot, params, resized(state, self._padded))
+        self._stack.load(slot, params, state)
         for name, values in self._scaling.items():
             values[slot, :, 0] = state[name]
-        self._keep[slot], self._sharpness[slot], self._params[slot] = params.p_h, params.sharpness, params
+        self._keep[slot], self._sharpness[slot] = params.p_h, params.sharpness
 
     def clear(self, slot: int) -> None:
         """Nothing to do: an empty slot goes on computing, and nobody reads it."""
 
     def state(self, slot: int) -> State:
         scaling = {name: values[slot, :, 0].to("cpu", copy=True) for name, values in self._scaling.items()}
-        return resized(self._stack.state(slot), self._params[slot]) | scaling
+        return self._stack.state(slot) | scaling
 
     def memory(self) -> Memory:
         return self._stack.memory()
@@ -61,9 +59,9 @@ class BatchedEngine(Engine):
             return self._step(batch)
 
     def _step(self, batch: Batch) -> Tensor:
-        depth, grads = self._padded.depth, self._grads
+        depth, grads = self._shape.depth, self._grads
         x, numbers, angles, cosines, h = self._embed(batch.x)
-        kept = dropout_masks(batch.key, self._padded.width, depth, h.shape[2], self._keep)
+        kept = dropout_masks(batch.key, self._shape.width, depth, h.shape[2], self._keep)
         inputs, slopes = [h], []
         for layer in range(depth):
             sums = self._linear(layer, inputs[-1])
@@ -96,10 +94,10 @@ class BatchedEngine(Engine):
 
     def predict(self, x: Tensor) -> Tensor:
         h = self._embed(x)[-1]
-        for layer in range(self._padded.depth):
+        for layer in range(self._shape.depth):
             h = self._linear(layer, h)
             h *= (h * self._sharpness).sigmoid_()
-        return self._linear(self._padded.depth, h).mT
+        return self._linear(self._shape.depth, h).mT
 
     def _embed(self, x: Tensor) -> tuple[Tensor, ...]:
         """The scaled inputs, the gated numbers, the waves' angles and cosines, and the first layer's inputs."""

@@ -1,11 +1,12 @@
 """The maxout residual network with stochastic input shortcuts, of Oyedotun et al."""
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
 from paceline.models.data.dataset import Schema
+from paceline.models.engines.blocks import Block, Pool, Unit
 from paceline.models.errors import InputError
 from paceline.models.model import Model
 from paceline.models.params import Params
@@ -15,8 +16,8 @@ if TYPE_CHECKING:
     from torch import nn
 
     from paceline.models.engine import Engine, Option, State
+    from paceline.models.engines.fused.coverage import Demand
 
-NORM_EPSILON, NORM_MOMENTUM = 1e-5, 0.1  # the defaults of torch's batch norm, for the kernels
 SVM_C = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)
 
 
@@ -67,9 +68,24 @@ class SResNetParams(Params):
         _, height, width = schema.input_shape
         return self.width * (height // 4) * (width // 4)
 
-    def padded_width(self, schema: Schema) -> int:
-        """The channels that the fused kernels work on: a power of two, and at least a tensor core's 16."""
-        return 1 << (max(16, self.width, schema.input_shape[0]) - 1).bit_length()
+    def blocks(self, schema: Schema) -> tuple[Block, ...]:
+        """The topology, which the plain module and every engine follow. Residual block b is layers 2b+1 and 2b+2."""
+        (channels, rows, columns), blocks = schema.input_shape, list[Block]()
+
+        def add(layer: int, group: int, **more: Any) -> None:
+            names, area = (f"layers.{layer}.linear", f"layers.{layer}.norm"), (rows >> group) * (columns >> group)
+            blocks.append(
+                Unit(*names, self.width if layer else channels, self.width, self.filter_size, area, self.pieces, **more)
+            )
+
+        add(layer := 0, 0)
+        for group, count in enumerate(self.groups):
+            blocks += [Pool()] * (group > 0)
+            for _ in range(count):
+                add(layer + 1, group, dropout=layer + 1)
+                add(layer + 2, group, skip=len(blocks) - 1, gate=layer // 2)  # equation 2
+                layer += 2
+        return tuple(blocks)
 
 
 class SResNetModel(Model[SResNetParams]):
@@ -100,15 +116,15 @@ class SResNetModel(Model[SResNetParams]):
         return FusedEngine(params, schema, slots, device)
 
     def slots(self, params: SResNetParams, schema: Schema, device: torch.device) -> int:
-        from paceline.models.sresnet import coverage
+        from paceline.models.engines.fused import coverage
 
         if device.type == "cpu":
             return 1  # the members would take turns, so more would gain nothing
-        return coverage.slots(params, schema, self.size(params, schema), *coverage.capacity(device))
+        return self.demand(params, schema).slots(*coverage.capacity(device))
 
     def fallbacks(self, params: SResNetParams, schema: Schema, device: torch.device) -> list[Option]:
         from paceline.models.engine import Option
-        from paceline.models.sresnet import coverage
+        from paceline.models.engines.fused import coverage
         from paceline.models.sresnet.streams import StreamsEngine
 
         if device.type == "cpu" or self._altered:  # a graph would fix whatever such a module keeps in Python
@@ -116,9 +132,14 @@ class SResNetModel(Model[SResNetParams]):
         return [
             Option(
                 lambda slots: StreamsEngine(self, params, schema, slots, device),
-                lambda: coverage.stream_slots(params, schema, self.size(params, schema), coverage.capacity(device)[1]),
+                lambda: self.demand(params, schema).stream_slots(coverage.capacity(device)[1]),
             )
         ]
+
+    def demand(self, params: SResNetParams, schema: Schema) -> Demand:
+        from paceline.models.engines.fused.coverage import Demand
+
+        return Demand(params.blocks(schema), params.batch_size, self.size(params, schema), 10 * params.dense)
 
     @property
     def _altered(self) -> bool:
@@ -131,13 +152,12 @@ class SResNetModel(Model[SResNetParams]):
     def _obstacle(self, params: SResNetParams, schema: Schema, device: torch.device) -> str | None:
         from paceline.models.device import triton_obstacle
         from paceline.models.engines import simd
-        from paceline.models.sresnet import coverage
 
         if self._altered:
             return f"{type(self).__name__} has a network or a loss of its own"
         if device.type == "cpu":
             return simd.obstacle()
-        return coverage.uncovered_shape(params, schema) or triton_obstacle(device)
+        return self.demand(params, schema).obstacle() or triton_obstacle(device)
 
     def check(self, params: SResNetParams, schema: Schema) -> None:
         if len(schema.input_shape) != 3:

@@ -7,15 +7,15 @@ from torch.nn import functional
 from paceline.models import masks
 from paceline.models.data.dataset import Schema
 from paceline.models.engine import Batch, Engine, Memory, State
+from paceline.models.engines.blocks import NORM_MOMENTUM, units
+from paceline.models.engines.fused.coverage import EVALUATION_BATCHES
+from paceline.models.engines.fused.trunk import STATISTICS, Trunk
 from paceline.models.engines.reference import trainable
 from paceline.models.engines.stack import Stack
-from paceline.models.sresnet import NORM_MOMENTUM, SResNetParams
-from paceline.models.sresnet.coverage import EVALUATION_BATCHES
+from paceline.models.sresnet import SResNetParams
 from paceline.models.sresnet.network import SResNet
-from paceline.models.sresnet.trunk import Trunk
 
 HEAD = ("dense.linear.weight", "dense.norm.weight", "dense.norm.bias", "output.weight", "output.bias")
-STATISTICS = ("running_mean", "running_var")
 
 
 class FusedEngine(Engine):
@@ -36,25 +36,25 @@ class FusedEngine(Engine):
         self.rounding = max(self.rounding, torch.finfo(dtype).eps)
         self._stack = Stack(trainable(SResNet(params, schema)), params.optimizer, slots, device)
         self._live = torch.zeros(slots, dtype=torch.int32, device=device)
-        self._trunk = Trunk(params, schema, self._stack, self._live, dtype)
+        self._trunk = Trunk(params.blocks(schema), self._stack, self._live, dtype)
         values, grads = self._stack.views(self._stack.values), self._stack.views(self._stack.grads)
         self._head_weights, self._head_grads = [values[name] for name in HEAD], [grads[name] for name in HEAD]
         self._head_running = torch.zeros(2, slots, params.pieces * params.dense, device=device)
-        self._p_h = torch.ones(slots, device=device)
+        self._p_h, self._p_s = torch.ones(2, slots, device=device)
         self._batches = torch.zeros(slots, dtype=torch.int64, device=device)
         self._numbers = torch.arange(params.depth, dtype=torch.int32, device=device)[:, None]
-        self._norms = [f"layers.{number}.norm." for number in range(params.depth - 1)]
+        self._norms = [*(unit.norm for unit in units(self._trunk.blocks)), "dense.norm"]
 
     def load(self, slot: int, params: SResNetParams, state: State) -> None:
         self._stack.load(slot, params, state)
-        self._trunk.load(slot, params)
-        running = self._trunk.running[:, slot]
-        running.copy_(
-            torch.stack([state[norm + name] for norm in self._norms for name in STATISTICS]).view(running.shape)
-        )
+        self._trunk.set_dropout(slot, torch.tensor([params.p_h]))
+        running = torch.empty(2, self._trunk.running.shape[2])
+        for name, values in self._trunk.statistics(running).items():
+            values.copy_(state[name])
+        self._trunk.running[:, slot] = running
         self._head_running[:, slot] = torch.stack([state["dense.norm." + name] for name in STATISTICS])
         self._batches[slot] = int(state["dense.norm.num_batches_tracked"])
-        self._p_h[slot] = params.p_h
+        self._p_h[slot], self._p_s[slot] = params.p_h, params.p_s
         self._live[slot] = 1
 
     def clear(self, slot: int) -> None:
@@ -62,11 +62,10 @@ class FusedEngine(Engine):
 
     def state(self, slot: int) -> State:
         state, batches = self._stack.state(slot), self._batches[slot].cpu()
-        statistics = [*self._trunk.running[:, slot].flatten(2).cpu(), self._head_running[:, slot].cpu()]
-        for norm, pair in zip([*self._norms, "dense.norm."], statistics, strict=True):
-            state |= {norm + name: values.clone() for name, values in zip(STATISTICS, pair, strict=True)}
-            state[norm + "num_batches_tracked"] = batches.clone()
-        return state
+        statistics = self._trunk.statistics(self._trunk.running[:, slot].cpu())
+        statistics |= zip((f"dense.norm.{name}" for name in STATISTICS), self._head_running[:, slot].cpu(), strict=True)
+        statistics |= {f"{norm}.num_batches_tracked": batches for norm in self._norms}
+        return state | {name: values.clone() for name, values in statistics.items()}
 
     def memory(self) -> Memory:
         statistics = [(running, NORM_MOMENTUM) for running in (self._trunk.running, self._head_running)]
@@ -74,14 +73,15 @@ class FusedEngine(Engine):
 
     def step(self, batch: Batch) -> Tensor:
         keys = masks.derive(batch.key, self._numbers)  # [depth, K]
-        features = self._trunk.forward(batch.x, keys[:-1]).requires_grad_()
+        gates = masks.keep_mask(keys[2:-1:2], (batch.x.shape[1],), self._p_s).contiguous()
+        maps = self._trunk.forward(batch.x, keys, gates).requires_grad_()
         weights = [weight.detach().requires_grad_() for weight in self._head_weights]
         mask = masks.keep_mask(keys[-1], (batch.x.shape[1], self._params.dense), self._p_h) / self._p_h[:, None, None]
-        losses = self._losses(self._head(features, weights, mask), batch.y)
-        grad_features, *grads = torch.autograd.grad(losses.sum(), [features, *weights])
+        losses = self._losses(self._head(maps.flatten(2), weights, mask), batch.y)
+        grad_maps, *grads = torch.autograd.grad(losses.sum(), [maps, *weights])
         for stacked, grad in zip(self._head_grads, grads, strict=True):
             stacked.copy_(grad)
-        self._trunk.backward(grad_features)
+        self._trunk.backward(grad_maps)
         self._stack.update(batch)
         self._batches += 1
         return self._blank_empty(losses.detach())
@@ -90,8 +90,11 @@ class FusedEngine(Engine):
         return self._blank_empty(self._head(self.features(x), self._head_weights, None))
 
     def features(self, x: Tensor) -> Tensor:
-        chunks = x.split(EVALUATION_BATCHES * self._params.batch_size, 1)
-        return self._blank_empty(torch.cat([self._trunk.forward(chunk) for chunk in chunks], 1))
+        def of(chunk: Tensor) -> Tensor:
+            gates = self._p_s[:, None].repeat(1, chunk.shape[1]).expand(self._params.depth // 2, -1, -1)
+            return self._trunk.forward(chunk, None, gates).flatten(2)
+
+        return self._blank_empty(torch.cat([*map(of, x.split(EVALUATION_BATCHES * self._params.batch_size, 1))], 1))
 
     def _head(self, features: Tensor, weights: list[Tensor], mask: Tensor | None) -> Tensor:
         """The dense and output layers. With a dropout mask it is a training pass."""

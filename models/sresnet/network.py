@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from paceline.models import masks
 from paceline.models.data.dataset import Schema
+from paceline.models.engines import blocks
 from paceline.models.sresnet import SResNetParams
 
 
@@ -58,14 +59,14 @@ class Layer(nn.Module):
 
 
 class SResNet(nn.Module):
-    """Layer 0 is the stem, block b is layers 2b+1 and 2b+2, and the dense layer comes last.
+    """`SResNetParams.blocks`, then a dense layer, which is numbered after the others.
 
-    Masks are keyed by these numbers: dropout by its layer's, a block's gate by its second layer's.
+    Masks are keyed by the layers' numbers: dropout by its layer's, a block's gate by its second layer's.
     """
 
     def __init__(self, params: SResNetParams, schema: Schema) -> None:
         super().__init__()
-        self.groups, self.width = params.groups, params.width
+        self.blocks, self.width = params.blocks(schema), params.width
         # As buffers, these can change under a CUDA graph. They follow from the settings, so they are not saved.
         below_p_s, below_p_h = masks.threshold(torch.tensor([params.p_s, params.p_h]))
         self.p_s, self.gain, self.below_p_s, self.below_p_h = (
@@ -74,8 +75,10 @@ class SResNet(nn.Module):
         )
         maps, units, size = params.pieces * params.width, params.pieces * params.dense, params.filter_size
         self.layers = nn.ModuleList(
-            Layer(nn.Conv2d(inputs, maps, size, padding=size // 2, bias=False), nn.BatchNorm2d(maps), params.pieces)
-            for inputs in [schema.input_shape[0], *[params.width] * (params.depth - 2)]
+            Layer(
+                nn.Conv2d(unit.channels, maps, size, padding=size // 2, bias=False), nn.BatchNorm2d(maps), unit.pieces
+            )
+            for unit in blocks.units(self.blocks)
         )
         self.dense = Layer(
             nn.Linear(params.feature_count(schema), units, bias=False), nn.BatchNorm1d(units), params.pieces
@@ -89,19 +92,19 @@ class SResNet(nn.Module):
 
     def features(self, x: Tensor, samples: Tensor | None = None) -> Tensor:
         """The last maps as rows, in (height, width, channel) order: what the SVM head reads."""
-        h = self.layers[0](x).contiguous(memory_format=torch.channels_last)
-        channels = torch.arange(self.width, device=x.device) % x.shape[1]
-        x = x[:, channels].contiguous(memory_format=torch.channels_last)
+        h, layers, skipped = x, iter(self.layers), {unit.skip: x for unit in blocks.units(self.blocks)}
+        x = x[:, torch.arange(self.width, device=x.device) % x.shape[1]].contiguous(memory_format=torch.channels_last)
         gates = None if samples is None else self.gates(samples)[..., None, None]
-        number = 1
-        for group, blocks in enumerate(self.groups):
-            if group:
+        for index, block in enumerate(self.blocks):
+            if index in skipped:
+                skipped[index] = h
+            if not isinstance(block, blocks.Unit):
                 h, x = functional.max_pool2d(h, 2), functional.max_pool2d(x, 2)
-            for _ in range(blocks):
-                inner = self.layers[number](h, self._dropout(samples, number, h.shape[1:]))
-                h = self.layers[number + 1](inner) + h
-                h = h.addcmul_(x, self.p_s if gates is None else gates[number // 2])  # equation 2
-                number += 2
+                continue
+            mask = None if block.dropout is None else self._dropout(samples, block.dropout, h.shape[1:])
+            h = next(layers)(h, mask).contiguous(memory_format=torch.channels_last)
+            if block.gate is not None:
+                h = (h + skipped.pop(block.skip)).addcmul_(x, self.p_s if gates is None else gates[block.gate])
         return h.permute(0, 2, 3, 1).flatten(1)
 
     def forward(self, x: Tensor, key: Tensor | None = None) -> Tensor:

@@ -182,7 +182,7 @@ class Pool:
             self.notes.add("the device ran out of memory, so the cohort was made smaller")
         elif len(keys) > 1:
             self._suspects.update(keys)
-        elif keys[0] in self._demoted or type(engine) is self._model.plain_engine():
+        elif keys[0] in self._demoted or (engine and engine.kind is self._model.plain_engine()):
             return {keys[0]: Failure(cause, retry=isinstance(error, ImportError))}
         else:
             self._suspects.add(keys[0])

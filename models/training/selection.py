@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ import torch
 from paceline.models.activity import doing
 from paceline.models.device import out_of_memory
 from paceline.models.engine import Engine, Option, Unavailable
+from paceline.models.engines.padding import Padded, shapes_of
 from paceline.models.errors import one_line
 from paceline.models.model import Model
+from paceline.models.params import Params
 from paceline.models.training.cohort import Cohort, Member
 from paceline.models.training.parity import Mismatch, Reference
 from paceline.models.training.subsets import DeviceData, Shelf
@@ -56,7 +59,18 @@ class Selector:
 
     def options(self, member: Member) -> list[Option]:
         """The fastest first, and the plain module last."""
-        model, params, schema, device = self.model, member.params, self.data.schema, self.data.device
+        model, schema = self.model, self.data.schema
+        if not (wider := model.padded(member.params, schema)):
+            return self._options(member.params)
+        shapes, widen = shapes_of(model.random_state(wider, 0, schema)), partial(model.padded, schema=schema)
+
+        def padded(option: Option) -> Option:
+            return Option(lambda slots: Padded(option.build(slots), shapes, widen), option.slots)
+
+        return [*map(padded, self._options(wider))]
+
+    def _options(self, params: Params) -> list[Option]:
+        model, schema, device = self.model, self.data.schema, self.data.device
         return [
             Option(
                 lambda slots: model.engine(params, schema, slots, device), lambda: model.slots(params, schema, device)
@@ -76,7 +90,7 @@ class Selector:
             except Exception as error:
                 yield option, str(error) if isinstance(error, Unavailable) else f"an engine failed: {one_line(error)}"
                 continue
-            if type(engine) is self.model.plain_engine():
+            if engine.kind is self.model.plain_engine():
                 plain = option
                 break
             reference = reference or self._reference(member)

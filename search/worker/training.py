@@ -22,7 +22,7 @@ from paceline.models.training.cohort import Cohort, Member, Metrics, diverged
 from paceline.models.training.pool import Evicted, Failure, Pool
 from paceline.models.training.selection import GpuUnfit
 from paceline.models.training.subsets import DeviceData, Rows
-from paceline.search.spec.study_spec import StudySpec
+from paceline.search.spec.study_spec import Range, StudySpec
 from paceline.search.storage.file_store import Store
 from paceline.search.worker import curves
 from paceline.search.worker.blending import Blending
@@ -62,6 +62,7 @@ class Training:
         name: str = "",
     ) -> None:
         self._spec, self._model, self._schema, self._store = spec, model, dataset.schema, store
+        model.ranged = frozenset(name for name, domain in spec.params.items() if isinstance(domain, Range))
         self._checkpoints = store and store / "checkpoints"
         data = DeviceData(dataset, model.scaling, device, store and store / "shared")
         self._pool = Pool(

@@ -102,7 +102,7 @@ def tiles(figures, folder, tiny):
         return cohort.slots / timing.step_seconds(cohort, 0.1 if tiny else 2)
 
     def changed(module, name, value):
-        with patch.object(import_module(f"paceline.models.sresnet.kernels.{module}"), name, value):
+        with patch.object(import_module(f"paceline.models.engines.fused.{module}"), name, value):
             return rate()
 
     if not torch.cuda.is_available():

@@ -70,12 +70,12 @@ class PeerNet(nn.Module):
         return self.head(h)
 
 
-def trainer(net, eta=0.1, momentum=0.9, lambda1=1e-5, lambda2=1e-3, bf16=False):
+def trainer(net, eta=0.1, momentum=0.9, lambda1=1e-5, lambda2=1e-3, bf16=False, adamw=False):
     """Returns `step(x, y) -> loss` and its optimizer. The elastic net goes straight into the gradients."""
     weights = [weight for weight in net.parameters() if weight.dim() > 1]
     others = [weight for weight in net.parameters() if weight.dim() == 1]
-    groups = [{"params": weights, "weight_decay": 2 * lambda2}, {"params": others}]
-    optimizer = torch.optim.SGD(groups, eta, momentum, foreach=True)
+    groups = [{"params": weights, "weight_decay": lambda2 * (1 if adamw else 2)}, {"params": others, "weight_decay": 0}]
+    optimizer = torch.optim.AdamW(groups, fused=True) if adamw else torch.optim.SGD(groups, eta, momentum, foreach=True)
 
     def step(x, y):
         optimizer.zero_grad()

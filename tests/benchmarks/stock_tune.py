@@ -3,7 +3,7 @@
 It has OptunaSearch, the MLflow callback, reused actors, a tuned allocator and the data on the device, and writes
 neither checkpoints nor Tune's own logs.
 
-What is no part of the comparison it borrows: reading data, the schedule and the DBN's pre-training.
+What is no part of the comparison it borrows: reading data, the schedule, the DBN's pre-training and the plain `mlp`.
 """
 
 import argparse
@@ -24,6 +24,8 @@ from torch.nn import functional
 from examples import benchmark_nets
 from paceline.models.engines.graphs import Graph
 from paceline.models.home import home
+from paceline.models.mlp import MLPParams
+from paceline.models.mlp.network import MLP
 from paceline.models.params import Params
 from paceline.models.training.cohort import EVALUATION_ROWS
 from paceline.models.training.schedule import learning_rates
@@ -42,8 +44,13 @@ def network(model, config, schema, pretrained):
     if model == "sresnet":
         names = ("depth", "width", "filter_size", "dense", "p_s", "p_h")
         return PeerNet(shape, classes, **{name: config[name] for name in names})
+    if model == "mlp":
+        net = MLP(MLPParams(**config), schema)
+        net.load_state_dict({name: pretrained[name] for name in ("centre", "spread")}, strict=False)
+        return net
     if model != "dbn":
-        net = getattr(benchmark_nets, model.rpartition(":")[2])(shape, classes, dropout=config["dropout"])
+        own = {name: config[name] for name in ("dropout", "hidden") if name in config}
+        net = getattr(benchmark_nets, model.rpartition(":")[2])(shape, classes, **own)
         return net.to(memory_format=torch.channels_last)
     layers = [nn.Flatten()]
     for number, keep in enumerate((config["p_input"] or 0.8, config["p_h"], config["p_h"])):
@@ -69,7 +76,13 @@ class Trial(tune.Trainable):
         self.params = params = Params(**{name: config[name] for name in Params.model_fields})
         self.graph, self.net, self.epoch = Graph(), self.build(config).to(self.device), 0
         self.train_step, self.optimizer = trainer(
-            self.net, 0.0, params.momentum, params.lambda1, params.lambda2, bf16=self.bf16
+            self.net,
+            0.0,
+            params.momentum,
+            params.lambda1,
+            params.lambda2,
+            bf16=self.bf16,
+            adamw=params.optimizer == "adamw",
         )
         self.loss, self.eta = torch.zeros(2, device=self.device)
         self.rows = torch.zeros(params.batch_size, dtype=torch.int64, device=self.device)
@@ -128,7 +141,9 @@ def trainable_arguments(problem, options):
         "x": subset.inputs.apply(data.x.float()).cpu().numpy(),
         "y": dataset.y,
         "train_size": dataset.train_size,
-        "pretrained": model.initial(defaults, 0, subset) if dbn else None,  # once, for all trials
+        "pretrained": model.initial(defaults, 0, subset)
+        if space.spec.model in ("dbn", "mlp")
+        else None,  # once, for all trials
         "options": options,
     }
 
@@ -174,8 +189,13 @@ def main():
     if results.errors:
         raise results.errors[0]
     last = [result.metrics for result in results]
-    best = min((metrics["val_loss"] for metrics in last if metrics["training_iteration"] == epochs), default=WORST)
-    print(json.dumps({"epochs": sum(metrics["training_iteration"] for metrics in last), "best": {"value": best}}))
+    complete = [
+        (result.metrics["timestamp"], result.metrics["val_loss"], result.config)
+        for result in results
+        if result.metrics["training_iteration"] == problem.space.epochs_of(result.config)
+    ]
+    best = {"value": min((loss for _, loss, _ in complete), default=WORST)}
+    print(json.dumps({"epochs": sum(m["training_iteration"] for m in last), "best": best, "complete": complete}))
 
 
 if __name__ == "__main__":

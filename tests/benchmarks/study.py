@@ -47,10 +47,13 @@ class Case:
     sizes: dict[str, Size]  # by device
 
 
-def own(name, title, cpu, gpu):
+def own(name, title, cpu, gpu, **more):
     model = f"model={json.dumps(f'{ROOT}/examples/benchmark_nets.py:{name}')}"
     return Case(
-        f"Your own {title}", "usps", (*UNPRUNED, model, f"params={json.dumps(OWN_PARAMS)}"), {"cpu": cpu, "gpu": gpu}
+        f"Your own {title}",
+        "usps",
+        (*UNPRUNED, model, f"params={json.dumps(OWN_PARAMS | more)}"),
+        {"cpu": cpu, "gpu": gpu},
     )
 
 
@@ -63,7 +66,10 @@ CASES = {
     ),
     "usps-short": Case("S-ResNet, 54 layers, USPS", "usps", UNPRUNED, {"cpu": Size(2, 2, 2)}),
     "mlp": own("mlp", "MLP", Size(2, 10, 32), Size(10, 20, 1024, 72, 72)),
-    "cnn": own("cnn", "CNN", Size(2, 6, 16), Size(10, 20, 1024, 72, 72)),
+    "mlp-width": own(
+        "mlp", "MLP, width searched", Size(3, 10, 32), Size(10, 20, 1024, 72, 72), hidden={"low": 16, "high": 512}
+    ),
+    "cnn": own("cnn", "CNN", Size(3, 6, 16), Size(10, 20, 1024, 72, 72)),
     "transformer": own("transformer", "transformer", Size(2, 4, 10), Size(10, 20, 512, 72, 72)),
     "usps": Case("S-ResNet, 54 layers, USPS", "usps", UNPRUNED, {"gpu": Size(30, 25, 384, 24, 72)}),
     "usps-full": Case("The usps preset", "usps", (), {"gpu": Size(None, 100, 256)}),
@@ -71,8 +77,11 @@ CASES = {
 }
 
 
-def timed(label, spec, trials, *command):
-    """Runs a side with state of its own, and prints its row. Returns its seconds, its trials an hour and its JSON."""
+def timed(label, spec, trials, *command, inspect=lambda home: {}):
+    """Runs a side with state of its own, and prints its row. Returns its seconds, its trials an hour and its JSON.
+
+    The JSON gains what `inspect` finds in its home.
+    """
     with tempfile.TemporaryDirectory(prefix="paceline-") as folder:
         file = Path(folder, "study.json")
         file.write_text(json.dumps(spec.model_dump(mode="json") | {"budget": {"trials": trials}}))
@@ -87,9 +96,10 @@ def timed(label, spec, trials, *command):
             [sys.executable, "-m", *command, file], cwd=folder, env=environment, capture_output=True, text=True
         )
         seconds = time.perf_counter() - start
-    if done.returncode:
-        sys.exit(f"{label} failed:\n{done.stderr[-4000:]}")
-    result = json.loads(next(line for line in reversed(done.stdout.splitlines()) if line.startswith("{")))
+        if done.returncode:
+            sys.exit(f"{label} failed:\n{done.stderr[-4000:]}")
+        found = inspect(folder)
+    result = found | json.loads(next(line for line in reversed(done.stdout.splitlines()) if line.startswith("{")))
     if failed := result.get("counts", {}).get("failed"):
         sys.exit(f"{label}: {failed} trials failed, so its rate would mean nothing")
     rate, epochs = 3600 * trials / seconds, result["epochs"]

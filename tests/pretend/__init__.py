@@ -74,7 +74,7 @@ def _interpret(card, patches, large_tiles):
     from triton.runtime import driver, interpreter
 
     from paceline.models.engines import update_kernel
-    from paceline.models.sresnet.kernels import activation, convolution, pooling
+    from paceline.models.engines.fused import activation, convolution, pooling
 
     run, builder = interpreter.InterpretedFunction.run, interpreter.interpreter_builder
 

@@ -93,7 +93,7 @@ def test_branch_must_fork_from_the_capture_and_join_it():
 
 @pytest.mark.triton
 def test_kernel_refuses_a_tensor_on_the_host():
-    from paceline.models.sresnet.kernels import pooling
+    from paceline.models.engines.fused import pooling
 
     with pytest.raises(ValueError, match="cpu tensor"):
         pooling.forward(torch.ones(1, dtype=torch.int32), torch.ones(1, 1, 2, 2, 16, device="cuda"))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from paceline.models import masks
 from paceline.models.engine import State
+from paceline.models.engines.blocks import Unit, Walk
 from paceline.models.engines.reference import ReferenceEngine
 from paceline.models.engines.simd import maps, windows
 from paceline.models.engines.simd.compiling import match_torch_threads
@@ -30,7 +31,6 @@ class _Pass(NamedTuple):
     keep_all: DropoutKeys
     dropouts: list[DropoutKeys]  # by layer
     gates: np.ndarray  # by residual block, each [blocks, LANES]
-    pools: list[tuple[np.ndarray, np.ndarray]]  # before and after
 
 
 class SimdEngine(ReferenceEngine):
@@ -47,6 +47,36 @@ class SimdEngine(ReferenceEngine):
         return module.differentiate(x, key, lambda outputs: self._model.training_loss(module.plain, outputs, y))
 
 
+class _Trunk(Walk[np.ndarray]):
+    def __init__(self, plain: Any) -> None:
+        super().__init__(plain.blocks)
+        places = (index for index, block in enumerate(self.blocks) if isinstance(block, Unit))
+        self._layers = dict(zip(places, map(SimdLayer, plain.layers), strict=True))
+        self._pools: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # before and after
+
+    def forward(self, x: Tensor, run: _Pass) -> np.ndarray:
+        self._run, self._images = run, maps.from_images(x.numpy())
+        return self.through(self._images)
+
+    def block(self, index: int, h: np.ndarray, skipped: np.ndarray | None) -> np.ndarray:
+        run, unit = self._run, self.blocks[index]
+        if not isinstance(unit, Unit):
+            self._images, pooled = windows.max_pool(self._images, POOL), windows.max_pool(h, POOL)
+            if run.training:
+                self._pools[index] = h, pooled
+            return pooled
+        dropout = run.keep_all if unit.dropout is None else run.dropouts[unit.dropout]
+        shortcuts = [] if skipped is None else [(skipped, self._images, run.gates[unit.gate])]
+        return self._layers[index].forward(h, dropout, run.samples, run.training, *shortcuts)
+
+    def block_backward(self, index: int, grad: np.ndarray, addend: np.ndarray | None) -> np.ndarray:
+        if not (layer := self._layers.get(index)):
+            unpooled, pooled = self._pools.pop(index)
+            return windows.max_pool_backward(unpooled, POOL, pooled, grad)
+        grad = layer.backward(grad)
+        return layer.input_gradient(grad, maps.NO_MAPS if addend is None else addend) if index else grad
+
+
 class _Network(nn.Module):
     """Stands in for an `SResNet`, whose tensors it reads and writes in place."""
 
@@ -54,67 +84,43 @@ class _Network(nn.Module):
         super().__init__()
         self.plain = plain
         match_torch_threads()
-        self._layers = [SimdLayer(layer) for layer in (*plain.layers, plain.dense)]
-        largest = max(math.prod(input_shape[1:]) * plain.width, self._layers[-1].units)
+        self._trunk, self._last = _Trunk(plain), SimdLayer(plain.dense)
+        largest = max(math.prod(input_shape[1:]) * plain.width, self._last.units)
         self._multipliers = masks.multipliers(largest, torch.device("cpu")).numpy()
         self._p_s, self._gain, self._below_p_h = (kept.item() for kept in (plain.p_s, plain.gain, plain.below_p_h))
 
     def features(self, x: Tensor) -> Tensor:
-        return torch.from_numpy(maps.to_rows(self._trunk(x, self._begin(len(x))), len(x)))
+        return torch.from_numpy(maps.to_rows(self._trunk.forward(x, self._begin(len(x))), len(x)))
 
     def forward(self, x: Tensor) -> Tensor:
         run = self._begin(len(x))
-        return self.plain.output(self._dense(self._trunk(x, run), run))
+        return self.plain.output(self._dense(self._trunk.forward(x, run), run))
 
     def differentiate(self, x: Tensor, key: Tensor, loss_of: Callable[[Tensor], Tensor]) -> Tensor:
         run = self._begin(len(x), key)
-        h = self._trunk(x, run)
+        h = self._trunk.forward(x, run)
         hidden = self._dense(h, run).requires_grad_()
         loss = loss_of(self.plain.output(hidden))
         loss.backward()
         assert hidden.grad is not None
-        stem, *layers, dense = self._layers
-        grad = dense.input_gradient(dense.backward(maps.from_images(hidden.grad.numpy()[:, :, None, None]))).reshape(
-            h.shape
-        )
-        for blocks in reversed(self.plain.groups):
-            for _ in range(blocks):
-                second, first = layers.pop(), layers.pop()
-                grad = first.input_gradient(first.backward(second.input_gradient(second.backward(grad))), grad)
-            if run.pools:
-                unpooled, pooled = run.pools.pop()
-                grad = windows.max_pool_backward(unpooled, POOL, pooled, grad)
-        stem.backward(grad)
+        grad = self._last.backward(maps.from_images(hidden.grad.numpy()[:, :, None, None]))
+        self._trunk.back(self._last.input_gradient(grad).reshape(h.shape))
         return loss.detach()
 
     def _begin(self, samples: int, key: Tensor | None = None) -> _Pass:
         """With a `key` it is a training pass, with the masks that the plain module would draw."""
-        plain, count = self.plain, len(self._layers)
+        plain, count = self.plain, len(self.plain.layers) + 1
         real = maps.real_lanes(samples)
         keep_all = DropoutKeys(NO_KEYS, self._multipliers, 0.0, real)
         if key is None:
-            return _Pass(samples, False, keep_all, [keep_all] * count, np.stack([real * self._p_s] * count), [])
+            return _Pass(samples, False, keep_all, [keep_all] * count, np.stack([real * self._p_s] * count))
         layer_keys = masks.derive(key.numpy()[None], np.arange(count, dtype=np.int32))
         keys = masks.sample_keys(layer_keys, real.size).reshape(count, -1, LANES)
         gates = plain.gates(torch.from_numpy(keys)).numpy()[..., 0] * real
         gain = real * self._gain
         dropouts = [DropoutKeys(own, self._multipliers, self._below_p_h, gain) for own in keys]
-        return _Pass(samples, True, keep_all, dropouts, gates, [])
-
-    def _trunk(self, x: Tensor, run: _Pass) -> np.ndarray:
-        layers, images, number = self._layers, maps.from_images(x.numpy()), 1
-        h = layers[0].forward(images, run.keep_all, run.samples, run.training)
-        for group, blocks in enumerate(self.plain.groups):
-            if group:
-                run.pools.append((h, h := windows.max_pool(h, POOL)))
-                images = windows.max_pool(images, POOL)
-            for _ in range(blocks):
-                inner = layers[number].forward(h, run.dropouts[number], run.samples, run.training)
-                shortcuts = h, images, run.gates[number // 2]
-                h = layers[number + 1].forward(inner, run.keep_all, run.samples, run.training, shortcuts)
-                number += 2
-        return h
+        return _Pass(samples, True, keep_all, dropouts, gates)
 
     def _dense(self, h: np.ndarray, run: _Pass) -> Tensor:
-        h = self._layers[-1].forward(h.reshape(len(h), 1, 1, -1, LANES), run.dropouts[-1], run.samples, run.training)
+        h = self._last.forward(h.reshape(len(h), 1, 1, -1, LANES), run.dropouts[-1], run.samples, run.training)
         return torch.from_numpy(maps.to_rows(h, run.samples))

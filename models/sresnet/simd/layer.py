@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from paceline.models.engines.blocks import NORM_EPSILON, NORM_MOMENTUM
 from paceline.models.engines.simd import convolution, maps
 from paceline.models.engines.simd.compiling import launch
 from paceline.models.engines.simd.lanes import LANES
 from paceline.models.engines.simd.maps import NO_MAPS, NO_SUMS
 from paceline.models.engines.simd.norm import COLUMNS, normalise, normalise_backward
-from paceline.models.sresnet import NORM_EPSILON, NORM_MOMENTUM, network
+from paceline.models.sresnet import network
 from paceline.models.sresnet.simd.activation import (
     DropoutKeys,
     activate,

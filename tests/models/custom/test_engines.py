@@ -155,7 +155,7 @@ def test_lock_step_equals_alone_through_a_refill_and_beside_nan(monkeypatch, nam
         ("cnn", "simd", "cpu"),
         ("transformer", "stacked", "cpu"),
         gpu("mlp", "stacked"),
-        gpu("cnn", "streams"),
+        gpu("cnn", "fused"),
         gpu("transformer", "stacked"),
     ],
 )

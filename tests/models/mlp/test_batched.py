@@ -14,6 +14,7 @@ from paceline.models.training.subsets import DeviceData, Rows
 from tests.models import trained
 
 MODEL, CPU = MLPModel(), torch.device("cpu")
+MODEL.ranged = frozenset({"width"})
 COLUMNS = Column("category", ("a", "b")), Column(blanks=True), Column("date"), Column()
 SCHEMAS = {
     "mixed": Schema((12,), (0, 1, 2), encoding=COLUMNS),
@@ -44,9 +45,9 @@ def test_members_of_different_widths_train_together_as_each_does_alone(schema, p
         for width, p_h in ((7, 0.6), (64, 1), (33, 0.9))
     ]
     assert len({MODEL.shape(params, schema) for params in members}) == 1
-    engine = (
-        MODEL.plain_engine()(MODEL, members[0], schema, 3, CPU) if plain else MODEL.engine(members[0], schema, 3, CPU)
-    )
+    x, y = (torch.cat([batch_of(schema, 0, step)[part] for step in range(2)]).numpy() for part in (0, 1))
+    options = Selector(MODEL, DeviceData(Dataset(schema, x, y, 8), "standard", CPU)).options(Member(members[0], 0))
+    engine = options[-1 if plain else 0].build(3)
     modules = [MODEL.build(params, schema) for params in members]
     for slot, (params, module) in enumerate(zip(members, modules, strict=True)):
         assert MODEL.size(params, schema) == sum(weight.numel() for weight in module.parameters())
@@ -69,7 +70,8 @@ def test_members_of_different_widths_train_together_as_each_does_alone(schema, p
         torch.testing.assert_close(engine.predict(x)[slot], module.eval()(x[slot]), rtol=1e-3, atol=1e-4)
 
 
-def test_padding_changes_nothing_under_adamw_and_a_member_resumes_from_its_own_size():
+def test_padding_changes_nothing_under_adamw_and_a_member_resumes_from_its_own_size(monkeypatch):
+    monkeypatch.setattr(MLPModel, "ranged", MODEL.ranged)
     cohort, metrics = trained.train(
         "mlp", trained.table(), width=20, epochs=6, batch_size=32, frequency=0.5, lambda1=1e-5
     )

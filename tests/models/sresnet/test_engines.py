@@ -65,7 +65,7 @@ def test_float16_step_follows_the_plain_module(name):
 @kernels
 @pytest.mark.gpu
 def test_kernel_draws_the_same_bits_as_masks():
-    from paceline.models.sresnet.kernels import activation
+    from paceline.models.engines.fused import activation
 
     keys, keep = torch.tensor([0, -1, 2**31 - 1, -(2**31)], dtype=torch.int32), torch.tensor([0.7, 0.5, 1, 0.01])
     shape, slots = (9, 5, 7, 12), len(keys)

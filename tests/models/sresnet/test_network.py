@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from paceline.models import masks
 from paceline.models.data.dataset import Schema
-from paceline.models.sresnet import SResNetModel, SResNetParams, coverage
+from paceline.models.sresnet import SResNetModel, SResNetParams
 from paceline.models.sresnet.network import SResNet, initial_state
 from tests.benchmarks.peers import PeerNet
 
@@ -93,10 +93,10 @@ def test_initial_state_is_a_new_modules_and_depends_on_the_seed_alone():
 
 @pytest.mark.parametrize(("params", "schema", "expected"), [(*USPS, 32), (*MNIST, 8)])
 def test_an_h100_gets_the_smallest_cohort_that_keeps_it_busy(params, schema, expected):
-    assert coverage.slots(params, schema, MODEL.size(params, schema), 132, 78 * GIB) == expected
+    assert MODEL.demand(params, schema).slots(132, 78 * GIB) == expected
     assert MODEL.slots(params, schema, torch.device("cpu")) == 1
 
 
 def test_a_cohort_shrinks_to_fit_free_memory():
-    assert 32 * coverage.member_bytes(*USPS, 169_394) < 4 * GIB
-    assert [coverage.slots(*USPS, 169_394, 132, free) for free in (0, GIB)] == [1, 6]
+    assert 32 * MODEL.demand(*USPS).member_bytes() < 4 * GIB
+    assert [MODEL.demand(*USPS).slots(132, free) for free in (0, GIB)] == [1, 6]

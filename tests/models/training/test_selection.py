@@ -95,7 +95,7 @@ def test_one_wrong_gradient_among_54_layers_is_found(monkeypatch, optimizer):
 @kernels
 @pytest.mark.gpu
 def test_wrong_kernel_leads_to_streams(monkeypatch):
-    monkeypatch.setattr("paceline.models.sresnet.kernels.pooling.backward", lambda live, x, grad: torch.zeros_like(x))
+    monkeypatch.setattr("paceline.models.engines.fused.pooling.backward", lambda live, x, grad: torch.zeros_like(x))
     engine, notes = select("cuda")
     assert engine == "streams" and "the fused engine failed its check: after one step, the gradient of" in notes
 
@@ -103,7 +103,7 @@ def test_wrong_kernel_leads_to_streams(monkeypatch):
 @kernels
 @pytest.mark.gpu
 def test_kernel_that_does_not_compile_leads_to_streams(monkeypatch):
-    monkeypatch.setattr("paceline.models.sresnet.kernels.convolution.PIXELS", 100)  # no power of two
+    monkeypatch.setattr("paceline.models.engines.fused.convolution.PIXELS", 100)  # no power of two
     engine, notes = select("cuda")
     assert engine == "streams" and "the fused engine failed its check" in notes
 

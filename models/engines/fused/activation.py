@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from paceline.models import masks
-from paceline.models.sresnet import NORM_EPSILON
+from paceline.models.engines.blocks import NORM_EPSILON
 
 ELEMENTS = 2048  # in a tile
 TILES_PER_SUM = 4  # a program adds up this many before it touches the atomics
@@ -60,7 +60,7 @@ def _dropout(key, keep, pixel, c, width, AREA: tl.constexpr):  # type: ignore[no
     return tl.where(draw.to(tl.int32).to(tl.float32) < tl.load(keep), tl.load(keep + 1), 0.0)
 
 
-@triton.jit(do_not_specialize=["width"], do_not_specialize_on_alignment=["key"])
+@triton.jit(do_not_specialize=["width"], do_not_specialize_on_alignment=["key", "keep"])
 def _activate(  # type: ignore[no-untyped-def]
     live, z, out, moments, affine, key, keep, identity, images, gates, pixels, width,
     AREA: tl.constexpr, C: tl.constexpr, PIECES: tl.constexpr, COLOURS: tl.constexpr,
@@ -100,7 +100,7 @@ def _through_norm(grad, normal, sums, c, pixels, MAPS: tl.constexpr):  # type: i
     return grad - (tl.load(sums + MAPS + c) / pixels)[None, :] - normal * (tl.load(sums + c) / pixels)[None, :]
 
 
-@triton.jit(do_not_specialize=["width"], do_not_specialize_on_alignment=["key"])
+@triton.jit(do_not_specialize=["width"], do_not_specialize_on_alignment=["key", "keep"])
 def _activate_backward(  # type: ignore[no-untyped-def]
     live, z, grad_out, sums, moments, affine, key, keep, pixels, width,
     AREA: tl.constexpr, C: tl.constexpr, PIECES: tl.constexpr, SUM: tl.constexpr,
