@@ -4,7 +4,8 @@ import numpy as np
 from numba import prange
 
 from paceline.models.engines.simd.compiling import inlined, kernel
-from paceline.models.engines.simd.lanes import LANES, load, load_if, spread, store
+from paceline.models.engines.simd.lanes import load, load_if, spread, store
+from paceline.models.engines.simd.maps import vectors
 from paceline.models.engines.simd.products import MAPS, TAPS, add_products, weighted_sums
 
 BAND = 48  # pixels that a tile of the filters' gradient sums at a time
@@ -50,18 +51,26 @@ def convolve(
         for row in range(rows):
             top = row * stride - above
             down = max(0, -top)
-            for column in range(columns):
+            column = 0
+            while column < columns:
                 left = column * stride - before
                 across = max(0, -left)
+                # All the columns whose window lies within the image go at once.
+                count = 1 if across else max(min((width - wide - left) // stride + 1, columns - column), 1)
                 weighted_sums(
                     x,
-                    (((block * height + top + down) * width + left + across) * channels, width * channels),
+                    (
+                        ((block * height + top + down) * width + left + across) * channels,
+                        stride * channels,
+                        width * channels,
+                    ),
                     filters,
-                    ((down * wide + across) * channels, wide * channels, tall * wide * channels),
+                    ((down * wide + across) * channels, 0, wide * channels, tall * wide * channels),
                     z,
-                    (((block * rows + row) * columns + column) * maps, maps),
-                    (min(tall, height - top) - down, (min(wide, width - left) - across) * channels),
+                    (((block * rows + row) * columns + column) * maps, maps, maps),
+                    (count, min(tall, height - top) - down, (min(wide, width - left) - across) * channels),
                 )
+                column += count
             finish(z, block, row, 0, columns, bias, addend, sums)
 
 
@@ -80,8 +89,8 @@ def add_filter_gradient(
     plane, pixels = (band * padded) | 1, (band * columns) | 1  # odd, against cache conflicts
     for index in prange(count):
         part = np.int64(index)
-        planes = np.empty((tall * channels, plane, LANES), np.float32)
-        grads, places = np.empty((room, pixels, LANES), np.float32), np.empty(taps, np.int64)
+        planes, grads = vectors(tall * channels, plane), vectors(room, pixels)
+        places = np.empty(taps, np.int64)
         for j in range(taps):
             tap, c = divmod(min(j, tall * wide * channels - 1), channels)
             places[j] = (tap // wide * channels + c) * plane + tap % wide

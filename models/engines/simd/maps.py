@@ -2,17 +2,24 @@
 
 import numpy as np
 
-from paceline.models.engines.simd.compiling import kernel
+from paceline.models.engines.simd.compiling import helper, kernel
 from paceline.models.engines.simd.lanes import LANES, transpose
 
 NO_MAPS = np.zeros((0, 0, 0, 0, LANES), np.float32)
 NO_SUMS = np.zeros((0, 0, 2, LANES), np.float32)
 
 
+@helper
+def vectors(rows: int, count: int) -> np.ndarray:
+    """[rows, count, LANES], in which each vector is one line of the cache."""
+    memory = np.empty((rows * count + 1) * LANES, np.float32)
+    start = -(np.int64(memory.ctypes.data) // 4) % LANES
+    return memory[start : start + rows * count * LANES].reshape((rows, count, LANES))
+
+
 @kernel
 def empty(blocks: int, height: int, width: int, channels: int) -> np.ndarray:
-    """Unlike NumPy's, Numba's memory is aligned for vectors."""
-    return np.empty((blocks, height, width, channels, LANES), np.float32)
+    return vectors(blocks * height * width, channels).reshape((blocks, height, width, channels, LANES))
 
 
 def from_images(images: np.ndarray) -> np.ndarray:

@@ -47,15 +47,34 @@ def _zeros(builder: Any, count: int, lanes: int) -> list[Any]:
 
 @intrinsic
 def weighted_sums(typing: Any, x: Any, xs: Any, w: Any, ws: Any, out: Any, outs: Any, counts: Any) -> Any:
-    """With xs = (x0, x_run), ws = (w0, w_run, w_map), outs = (out0, maps) and counts = (runs, span), for each map m:
+    """With xs = (x0, x_next, x_run), ws = (w0, w_next, w_run, w_map), outs = (out0, out_next, maps) and
+    counts = (repeats, runs, span), for each n < repeats and each map m, summed over r < runs and i < span:
 
-    out[out0 + m] = Σ x[x0 + r·x_run + i] · w[w0 + m·w_map + r·w_run + i], over r < runs and i < span.
+    out[out0 + n·out_next + m] = Σ x[x0 + n·x_next + r·x_run + i] · w[w0 + n·w_next + m·w_map + r·w_run + i]
     """
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        x, (x0, x_run), w, (w0, w_run, w_map), out, (out0, maps), (runs, span) = _unpack(
+        x, xs, w, ws, out, (out0, out_next, maps), (repeats, runs, span) = _unpack(
             context, builder, signature, arguments
         )
+        (x0, x_next, x_run), (w0, w_next, w_run, w_map) = xs, ws
+
+        def sum_tile(count: int, first: Any, n: Any) -> None:
+            sums = _zeros(builder, count, LANES)
+            filters = _at(builder, _at(builder, _at(builder, w, w0, 1), first, w_map), n, w_next)
+            with cgutils.for_range(builder, runs) as run:
+                values = _at(
+                    builder, x, builder.add(builder.add(x0, builder.mul(n, x_next)), builder.mul(run.index, x_run))
+                )
+                rows = [_at(builder, _at(builder, filters, run.index, w_run), m, w_map) for m in range(count)]
+                with cgutils.for_range(builder, span) as i:
+                    value = read(builder, _at(builder, values, i.index), LANES)
+                    for total, row in zip(sums, rows, strict=True):
+                        _accumulate(builder, total, value, repeat(builder, builder.load(builder.gep(row, [i.index]))))
+            place = _at(builder, out, builder.add(builder.add(out0, first), builder.mul(n, out_next)))
+            for m, total in enumerate(sums):
+                builder.store(builder.load(total), builder.bitcast(_at(builder, place, m), total.type), align=4)
+
         tiles = builder.udiv(builder.add(maps, INDEX(TILE - 1)), INDEX(TILE))
         done = cgutils.alloca_once_value(builder, INDEX(0))
         with cgutils.for_range(builder, tiles) as tile:  # tiles are as even as they can be, so that none is tiny
@@ -64,24 +83,12 @@ def weighted_sums(typing: Any, x: Any, xs: Any, w: Any, ws: Any, out: Any, outs:
                 *(builder.trunc(builder.sub(*ends), INT) for ends in ((maps, first), (tiles, tile.index)))
             )
             builder.store(builder.add(first, builder.zext(size, INDEX)), done)
-            filters, end = _at(builder, _at(builder, w, w0, 1), first, w_map), builder.append_basic_block()
-            switch = builder.switch(size, end)
+            switch = builder.switch(size, end := builder.append_basic_block())
             for count in range(1, TILE + 1):
                 switch.add_case(INT(count), block := builder.append_basic_block())
                 builder.position_at_end(block)
-                sums = _zeros(builder, count, LANES)
-                with cgutils.for_range(builder, runs) as run:
-                    values = _at(builder, x, builder.add(x0, builder.mul(run.index, x_run)))
-                    rows = [_at(builder, _at(builder, filters, run.index, w_run), m, w_map) for m in range(count)]
-                    with cgutils.for_range(builder, span) as i:
-                        value = read(builder, _at(builder, values, i.index), LANES)
-                        for total, row in zip(sums, rows, strict=True):
-                            _accumulate(
-                                builder, total, value, repeat(builder, builder.load(builder.gep(row, [i.index])))
-                            )
-                for m, total in enumerate(sums):
-                    place = _at(builder, _at(builder, out, builder.add(out0, first)), m)
-                    builder.store(builder.load(total), builder.bitcast(place, total.type), align=4)
+                with cgutils.for_range(builder, repeats) as n:
+                    sum_tile(count, first, n.index)
                 builder.branch(end)
             builder.position_at_end(end)
 

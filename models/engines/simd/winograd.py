@@ -10,7 +10,8 @@ from numba import prange
 
 from paceline.models.engines.simd.compiling import helper, inlined, kernel
 from paceline.models.engines.simd.direct import finish
-from paceline.models.engines.simd.lanes import LANES, full, load, load_if, store
+from paceline.models.engines.simd.lanes import full, load, load_if, store
+from paceline.models.engines.simd.maps import vectors
 from paceline.models.engines.simd.products import MAPS, TAPS, add_products, weighted_sums
 
 BAND = 8  # tiles that the filters' gradient sums at a time
@@ -100,20 +101,12 @@ def convolve(
     ins, outs = channels | 1, maps | 1  # odd, against cache conflicts
     for index in prange(blocks):
         block = np.int64(index)
-        inputs, products = np.empty((36, ins, LANES), np.float32), np.empty((36, outs, LANES), np.float32)
+        inputs, products = vectors(36, ins), vectors(36, outs)
         for top in range(0, rows, 4):
             for left in range(0, columns, 4):
                 _transform_input(x, block, top - above, left - before, inputs, 0, 1)
-                for k in range(36):
-                    weighted_sums(
-                        inputs,
-                        (k * ins, 0),
-                        filters,
-                        (k * maps * channels, 0, channels),
-                        products,
-                        (k * outs, maps),
-                        (1, channels),
-                    )
+                steps = 0, maps * channels, 0, channels
+                weighted_sums(inputs, (0, ins, 0), filters, steps, products, (0, outs, maps), (36, 1, channels))
                 for k in range(6):
                     for at in range(k * outs, k * outs + maps):
                         values = _a_transposed(*_load_six(products, at, 6 * outs))
@@ -144,7 +137,7 @@ def add_filter_gradient(x: np.ndarray, grad_z: np.ndarray, above: int, before: i
     ins, outs = (channels * BAND) | 1, (room * BAND) | 1
     for index in prange(count):
         part = np.int64(index)
-        inputs, grads = np.empty((36, ins, LANES), np.float32), np.empty((36, outs, LANES), np.float32)
+        inputs, grads = vectors(36, ins), vectors(36, outs)
         end = blocks * down * across * (part + 1) // count
         for first in range(blocks * down * across * part // count, end, BAND):
             tiles = min(BAND, end - first)

@@ -12,6 +12,8 @@ from paceline.models.engines.simd.compiling import inlined, kernel
 from paceline.models.engines.simd.lanes import draws, full, load, spread, store
 from paceline.models.engines.simd.norm import BETA, MEAN, OFFSET, SCALE, SLOPE
 
+CHUNK = 8  # pixels, which stay in the first cache while each of their maps takes its turn
+
 
 class DropoutKeys(NamedTuple):
     keys: np.ndarray  # [blocks, LANES] int32, a key for each sample; empty for no dropout
@@ -87,21 +89,38 @@ def activate_backward(
         for m in range(2 * len(norm) if len(sums) else 0):
             store(sums, (block, 0, m), full(0))
         real = full(0) < load(gain, (block,))
-        for pixel in range(height * width):
+        for start in range(0, height * width, CHUNK):
             for m in range(units):
                 twin = m + units
-                mask = _mask(keys, multipliers, below, gain, block, pixel * units + m)
-                grad = load(grad_h, (block, 0, pixel, m)) * mask
-                centred, first = _piece(z, norm, block, pixel, m)
-                twin_centred, second = _piece(z, norm, block, pixel, twin)
-                # A tie goes to maxout's first piece, and to a rectifier's 0.
-                twin_grad = grad * (first < second if twin < len(norm) else full(1) - (second < first))
-                grad, piece = grad - twin_grad, m
-                while piece < len(norm):
+                plain = moment = twin_plain = twin_moment = full(0)
+                for pixel in range(start, min(start + CHUNK, height * width)):
+                    mask = _mask(keys, multipliers, below, gain, block, pixel * units + m)
+                    grad = load(grad_h, (block, 0, pixel, m)) * mask
+                    centred, first = _piece(z, norm, block, pixel, m)
+                    twin_centred, second = _piece(z, norm, block, pixel, twin)
+                    # A tie goes to maxout's first piece, and to a rectifier's 0.
+                    twin_grad = grad * (first < second if twin < len(norm) else full(1) - (second < first))
+                    grad = grad - twin_grad
                     if len(sums):
-                        store(sums, (block, piece, 0), load(sums, (block, piece, 0)) + grad)
-                        store(sums, (block, piece, 1), load(sums, (block, piece, 1)) + grad * centred)
-                    else:
-                        grad = grad - spread(norm, (piece, OFFSET)) - centred * spread(norm, (piece, SLOPE))
-                        store(z, (block, 0, pixel, piece), grad * spread(norm, (piece, SCALE)) * real)
-                    grad, centred, piece = twin_grad, twin_centred, piece + units
+                        plain, moment = plain + grad, moment + grad * centred
+                        twin_plain, twin_moment = twin_plain + twin_grad, twin_moment + twin_grad * twin_centred
+                        continue
+                    store(z, (block, 0, pixel, m), _through(norm, m, grad, centred) * real)
+                    if twin < len(norm):
+                        store(z, (block, 0, pixel, twin), _through(norm, twin, twin_grad, twin_centred) * real)
+                if len(sums):
+                    _add(sums, block, m, plain, moment)
+                    if twin < len(norm):
+                        _add(sums, block, twin, twin_plain, twin_moment)
+
+
+@inlined
+def _through(norm: np.ndarray, m: int, grad: Any, centred: Any) -> Any:
+    """Batch norm's backward pass."""
+    return (grad - spread(norm, (m, OFFSET)) - centred * spread(norm, (m, SLOPE))) * spread(norm, (m, SCALE))
+
+
+@inlined
+def _add(sums: np.ndarray, block: int, m: int, plain: Any, moment: Any) -> None:
+    store(sums, (block, m, 0), load(sums, (block, m, 0)) + plain)
+    store(sums, (block, m, 1), load(sums, (block, m, 1)) + moment)
