@@ -28,8 +28,11 @@ def main():
         case = model, params, schema, x, torch.randint(10, (options.batch,))
         steps = {"eager": plain(*case), "channels-last": plain(*case, torch.channels_last)}
         steps |= {"compiled": plain(*case, torch.channels_last, torch.compile)} if options.compile else {}
-        peers = {peer: seconds(step, device, options.seconds) for peer, step in steps.items()}
-        own = seconds(lock_step(lambda model, *rest: model.engine(*rest), 1, *case), device, options.seconds)
+        steps["paceline"] = lock_step(lambda model, *rest: model.engine(*rest), 1, *case)
+        # In turns, so that a busy spell of the machine falls on all alike.
+        rounds = [{way: seconds(step, device, options.seconds / 4) for way, step in steps.items()} for _ in range(4)]
+        peers = {way: min(one[way] for one in rounds) for way in steps}
+        own = peers.pop("paceline")
         times = ", ".join(f"{peer} {1e3 * time:.1f} ms" for peer, time in (peers | {"paceline": own}).items())
         print(f"{name:13} {min(peers.values()) / own:.2f}x  {times}", flush=True)
 

@@ -20,6 +20,11 @@ from paceline.models.engines.simd.windows import Window
 _tensor = torch.from_numpy
 
 
+def _taken(ctx: Any) -> Any:
+    """What the forward pass kept. Its memory then serves the next layer's gradient, while it is still in the cache."""
+    return vars(ctx).pop("kept")
+
+
 def _array(tensor: Tensor) -> np.ndarray:
     return tensor.detach().contiguous().numpy()
 
@@ -55,7 +60,7 @@ class Convolve(Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        (x, filters), grad, wanted = ctx.kept, _array(grads[0]), ctx.needs_input_grad
+        (x, filters), grad, wanted = _taken(ctx), _array(grads[0]), ctx.needs_input_grad
         grad_x = grad_weight = grad_bias = None
         if wanted[0]:
             grad_x = _tensor(convolution.input_gradient(grad, filters, maps.empty(*x.shape[:4]), *ctx.layout))
@@ -78,7 +83,7 @@ class Depthwise(Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        x, window, filters = ctx.kept
+        x, window, filters = _taken(ctx)
         return *map(_tensor, windows.depthwise_backward(x, window, filters, _array(grads[0]))), None
 
 
@@ -90,7 +95,7 @@ class MaxPool(Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        x, window, pooled = ctx.kept
+        x, window, pooled = _taken(ctx)
         return _tensor(windows.max_pool_backward(x, window, pooled, _array(grads[0]))), None
 
 
@@ -114,7 +119,7 @@ class BatchNorm(Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        (z, table, real, count, training), grad = ctx.kept, _array(grads[0])
+        (z, table, real, count, training), grad = _taken(ctx), _array(grads[0])
         launch(norm.add_up, grad, z, table, real, sums := maps.empty(1, len(z), len(table), 2)[0])
         norm.normalise_backward(sums, count, table, *(affine := np.empty((2, len(table)), np.float32)))
         if not training:  # its statistics do not depend on the batch
