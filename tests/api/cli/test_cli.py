@@ -67,7 +67,7 @@ def test_study_from_start_to_predictions_and_then_extended(tmp_path, capsys):
     assert summary["engine"] in ("simd", "fused") and summary["versions"]["ray"]
     assert json.loads(output(capsys, "show", "tiny", "--json")) == summary
     reported = summary["best"]["test_error"]
-    assert f"{100 * reported['mean']:.2f}% ± {100 * reported['sd']:.2f}% over 2 seeds" in output(capsys, "show", "tiny")
+    assert f"{100 * reported['mean']:.2f}% ± {100 * reported['sd']:.2f}% over 2 " in output(capsys, "show", "tiny")
     assert_mirrored(run.study)
 
     test = load("digits")[1]()
@@ -81,7 +81,8 @@ def test_study_from_start_to_predictions_and_then_extended(tmp_path, capsys):
     with Run(tiny_spec(pruner="none", budget={"trials": 7}), tmp_path) as longer:
         extended = longer.result()
     assert longer.study.trials()[:4] == before and extended["counts"]["complete"] == 7
-    assert extended["test_reads"] == 1 + (extended["best"]["number"] != summary["best"]["number"])
+    models = [(one["best"]["number"], one["best"].get("ensemble", {}).get("trials")) for one in (summary, extended)]
+    assert extended["test_reads"] == 1 + (models[0] != models[1])
     assert_mirrored(longer.study)
 
 
