@@ -2,6 +2,7 @@
 
 Both search the same ranges with the same budget of trials. Tune has OptunaSearch, and by default prunes nothing. Each
 trial that became a side's best is then trained again under fresh seeds, off the clock and in the same way for both.
+So is paceline's winner, which counts from the end of its run.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from paceline.search.worker.messages import Assignment
 from paceline.search.worker.training import Training
 from tests.benchmarks import study
 
-SEEDS = 3
+SEEDS = 5
 CNN = f"model={json.dumps(f'{study.ROOT}/examples/benchmark_nets.py:cnn')}", f"params={json.dumps(study.OWN_PARAMS)}"
 CASES = {
     "digits": ("digits", []),
@@ -36,12 +37,12 @@ def pose(name):
     if "/" in source:
         source = data_dir() / source
         changes = [*changes, f"data.path={json.dumps(str(source))}"]
-    return Problem.of(*read_spec(source, [*changes, f"name={name}", "confirm=none", "resources.device=cpu"]))
+    return Problem.of(*read_spec(source, [*changes, f"name={name}", "resources.device=cpu"]))
 
 
 def confirmed(problem, searched):
     """The least that the mean validation loss over fresh seeds gets."""
-    spec = problem.space.spec.model_copy(update={"scored_at": "last"})
+    spec = problem.space.spec.model_copy(update={"scored_at": "last", "confirm": None})
     work = [Assignment(str(seed), "trial", spec.values(searched), 10**6 + seed) for seed in range(SEEDS)]
     curves = {one.key: [] for one in work}
     for report in Training(spec, problem.space.model, problem.dataset, prepare(False), None).finish(work):
@@ -64,6 +65,8 @@ def side(problem, label, spec, *command):
         if loss < best:
             best = loss
             steps.append((ended - start, confirmed(problem, searched)))
+    if result["best"].get("test_error"):  # paceline's own confirmation may have chosen another leader
+        steps.append((seconds, confirmed(problem, result["best"]["params"])))
     return seconds, steps
 
 
@@ -91,7 +94,7 @@ def main():
     for name in options.cases:
         spec = (problem := pose(name)).space.spec
         ours = side(problem, f"{name}, paceline", spec, "paceline", "run", "--json")
-        unpruned = spec.model_copy(update={"pruner": "none"})
+        unpruned = spec.model_copy(update={"pruner": "none", "confirm": None})
         whole, steps = theirs = side(problem, f"{name}, stock Tune", unpruned, "tests.benchmarks.stock_tune")
         results[name] = {"paceline": ours, "stock Ray Tune": theirs}
         found, target = min(steps[-4:], key=lambda step: step[1])  # as paceline would, it confirms four leaders
