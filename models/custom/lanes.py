@@ -5,6 +5,7 @@ kernels cover go from maps to maps. Any other gets an ordinary tensor and runs i
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,60 +13,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from paceline.models import masks, torch_internals
+from paceline.models import masks
 from paceline.models.custom import dropout
+from paceline.models.custom.stand_ins import Pending, maps_of, ordinary, pending_of, stand_in, values_of
 from paceline.models.custom.trace import METADATA, call_name
 from paceline.models.engines.simd import functions
 from paceline.models.engines.simd.lanes import LANES
+from paceline.models.engines.simd.norm import RELU, SCALE, SILU
 from paceline.models.engines.simd.windows import Window
 
-_VALUES = "paceline_values"  # the attribute that makes a tensor a stand-in
-_BLANK = torch.tensor(torch.nan)  # so that the check against the plain module notices any use of a stand-in itself
 # Without a trailing _, which works in place. These treat every value alike, so torch's own run on maps.
 _POINTWISE = {"relu", "relu6", "leaky_relu", "elu", "selu", "gelu", "silu", "mish", "tanh", "sigmoid", "softplus"}
 _POINTWISE |= {"hardtanh", "hardswish", "hardsigmoid", "add", "sub", "mul", "maximum", "contiguous", "clone"}
 _RESHAPING = {"view", "view_as", "reshape", "flatten", "squeeze", "mean"}  # that usually end the convolutions
-
-
-class _Values:
-    """Those of a stand-in: as maps, and once a call has needed that, as an ordinary tensor too."""
-
-    def __init__(self, maps: Tensor, samples: int) -> None:
-        self._maps, self._samples = maps, samples
-        self.images: Tensor | None = None
-        self._version = 0
-
-    def as_maps(self) -> Tensor:
-        if self.images is not None and self._version != torch_internals.version(self.images):  # changed in place
-            self._maps, self._version = functions.FromImages.apply(self.images), torch_internals.version(self.images)
-        return self._maps
-
-    def as_images(self) -> Tensor:
-        if self.images is None:
-            self.images = functions.ToImages.apply(self._maps, self._samples)
-            self._version = torch_internals.version(self.images)
-        return self.images
-
-
-def _values(value: Any) -> _Values | None:
-    return vars(value).get(_VALUES) if type(value) is Tensor else None
-
-
-def _maps(x: Tensor) -> Tensor:
-    return own.as_maps() if (own := _values(x)) else functions.FromImages.apply(x)
-
-
-def _ordinary(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_ordinary, value))
-    return own.as_images() if (own := _values(value)) else value
-
-
-def _stand_in(maps: Tensor, like: Tensor, in_place: bool = False) -> Tensor:
-    _, height, width, channels, _ = maps.shape
-    stand_in = like if in_place else _BLANK.expand(len(like), channels, height, width)
-    setattr(stand_in, _VALUES, _Values(maps, len(like)))
-    return stand_in
 
 
 def _pair(value: Any) -> tuple[int, int]:
@@ -92,7 +52,7 @@ class InLanes(dropout.Masked):
         if (name := call_name(func)) in METADATA:
             return func(*args, **kwargs)
         first = args[0][0] if args and type(args[0]) in (list, tuple) and args[0] else args[0] if args else None
-        if _values(first) or name == "conv2d":
+        if values_of(first) or name == "conv2d":
             if name.removesuffix("_") in _POINTWISE:
                 result = _pointwise(func, name, *args, **kwargs)
             else:
@@ -101,10 +61,10 @@ class InLanes(dropout.Masked):
                 return result
             if name not in _RESHAPING:
                 self._uncovered.add(name)
-        return func(*_ordinary(args), **{key: _ordinary(value) for key, value in kwargs.items()})
+        return func(*ordinary(args), **{key: ordinary(value) for key, value in kwargs.items()})
 
     def _drop(self, x: Tensor, shape: tuple[int, ...], rate: float, inplace: bool = False) -> Tensor:
-        own, count = _values(x), int(np.prod(shape[1:]))
+        own, count = values_of(x), int(np.prod(shape[1:]))
         if not own or not 0 < rate < 1 or shape[1] != x.shape[1] or (inplace and own.images is not None):
             return super()._drop(x, shape, rate, inplace)
         keep, key = 1 - np.float32(rate), masks.derive(self._key.numpy()[None], next(self._numbers))
@@ -115,21 +75,36 @@ class InLanes(dropout.Masked):
             masks.threshold(torch.tensor(keep)).item(),
             float(1 / keep),
         )
-        return _stand_in(functions.Dropout.apply(own.as_maps(), mask), x, inplace)
+        return stand_in(functions.Dropout.apply(own.as_maps(), mask), x, inplace)
 
 
 def _pointwise(func: Any, name: str, x: Tensor, /, *others: Any, **options: Any) -> Tensor | None:
-    in_place, own = name.endswith("_") or options.pop("inplace", False), _values(x)
+    in_place, own = name.endswith("_") or options.pop("inplace", False), values_of(x)
     tensors = [other for other in (*others, *options.values()) if isinstance(other, Tensor)]
-    if not own or (in_place and own.images is not None) or any(not _values(t) or len(t) != len(x) for t in tensors):
+    if not own or (in_place and own.images is not None) or any(not values_of(t) or len(t) != len(x) for t in tensors):
         return None
     if name == "contiguous":
         return x
-    others = tuple(_maps(other) if isinstance(other, Tensor) else other for other in others)
-    options = {key: _maps(other) if isinstance(other, Tensor) else other for key, other in options.items()}
+    if not options and (later := _deferred(name.removesuffix("_"), x, *others)):
+        return stand_in(later, x, in_place)
+    others = tuple(maps_of(other) if isinstance(other, Tensor) else other for other in others)
+    options = {key: maps_of(other) if isinstance(other, Tensor) else other for key, other in options.items()}
     if name.endswith("_"):  # the kernels keep their inputs for the backward pass, so maps never change in place
         func = getattr(Tensor, name[:-1], None) or getattr(functional, name[:-1])
-    return _stand_in(func(own.as_maps(), *others, **options), x, in_place)
+    return stand_in(func(own.as_maps(), *others, **options), x, in_place)
+
+
+def _deferred(name: str, x: Tensor, *others: Any) -> Pending | None:
+    """The call as a part of the work that is pending on its maps, if it can be one."""
+    if name == "add" and len(others) == 1 and getattr(others[0], "shape", None) == x.shape:
+        for one, other in ((x, others[0]), (others[0], x)):
+            if (pending := pending_of(one)) and pending.addend is None and not pending.activation:
+                return replace(pending, addend=maps_of(other))
+    if name not in ("relu", "silu") or others:
+        return None
+    if (pending := pending_of(x)) and not pending.activation:
+        return replace(pending, activation=RELU if name == "relu" else SILU)
+    return Pending(maps_of(x), activation=RELU) if name == "relu" else None
 
 
 def _conv2d(
@@ -149,11 +124,11 @@ def _conv2d(
     if not (window := _window(x, size, stride, padding, dilation)) or x.shape[1] != groups * weight.shape[1]:
         return None
     if groups == 1:
-        return _stand_in(functions.Convolve.apply(_maps(x), weight, bias, window), x)
+        return stand_in(functions.Convolve.apply(maps_of(x), weight, bias, window), x)
     if groups != x.shape[1] or groups != len(weight):
         return None
-    z = functions.Depthwise.apply(_maps(x), weight[:, 0].permute(1, 2, 0), window)
-    return _stand_in(z if bias is None else z + bias[:, None], x)
+    z = functions.Depthwise.apply(maps_of(x), weight[:, 0].permute(1, 2, 0), window)
+    return stand_in(z if bias is None else z + bias[:, None], x)
 
 
 def _batch_norm(
@@ -170,8 +145,8 @@ def _batch_norm(
     gamma, beta, *running = (
         blank(x.shape[1]) if own is None else own for own, blank in zip(given, blanks, strict=True)
     )
-    settings = len(x), training, float(momentum), eps
-    return _stand_in(functions.BatchNorm.apply(_maps(x), gamma, beta, tuple(running), settings), x)
+    found = functions.Statistics.of(z := maps_of(x), len(x), [gamma, beta, *running], training, float(momentum), eps)
+    return stand_in(Pending(z, (gamma, beta, found)), x)
 
 
 def _max_pool(
@@ -184,7 +159,15 @@ def _max_pool(
     return_indices: bool = False,
 ) -> Tensor | None:
     window = None if ceil_mode or return_indices else _window(x, kernel_size, stride, padding, dilation)
-    return window and _stand_in(functions.MaxPool.apply(_maps(x), window), x)
+    if not window:
+        return None
+    pending = pending_of(x)
+    ordered = (
+        pending and pending.addend is None and pending.activation != SILU
+    )  # it keeps or reverses the values' order
+    if pending and ordered and (pending.norm is None or pending.norm[2].table[:, SCALE].all()):
+        return stand_in(pending.compute(window), x)
+    return stand_in(functions.MaxPool.apply(maps_of(x), window), x)
 
 
 def _avg_pool(
@@ -199,13 +182,13 @@ def _avg_pool(
     if ceil_mode or not count_include_pad or not (window := _window(x, kernel_size, stride, padding)):
         return None
     filters = torch.full((window.tall, window.wide, x.shape[1]), 1 / (divisor_override or window.tall * window.wide))
-    return _stand_in(functions.Depthwise.apply(_maps(x), filters, window), x)
+    return stand_in(functions.Depthwise.apply(maps_of(x), filters, window), x)
 
 
 def _adaptive_avg_pool(x: Tensor, output_size: Any) -> Tensor | None:
     (rows, columns), (height, width) = _pair(output_size), x.shape[2:]
     if (rows, columns) == (1, 1):
-        return _stand_in(_maps(x).mean((1, 2), keepdim=True), x)
+        return stand_in(maps_of(x).mean((1, 2), keepdim=True), x)
     return (
         _avg_pool(x, (height // rows, width // columns))
         if rows and columns and not height % rows and not width % columns
@@ -214,7 +197,7 @@ def _adaptive_avg_pool(x: Tensor, output_size: Any) -> Tensor | None:
 
 
 def _cat(tensors: Any, dim: int = 0) -> Tensor | None:
-    return _stand_in(torch.cat([*map(_maps, tensors)], 3), tensors[0]) if dim in (1, -3) else None
+    return stand_in(torch.cat([*map(maps_of, tensors)], 3), tensors[0]) if dim in (1, -3) else None
 
 
 _COVERED: dict[str, Callable[..., Tensor | None]] = {

@@ -3,7 +3,7 @@
 A spare lane may hold any finite value, but its gradient is always 0.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -99,33 +99,65 @@ class MaxPool(Function):
         return _tensor(windows.max_pool_backward(x, window, pooled, _array(grads[0]))), None
 
 
-class BatchNorm(Function):
-    """In training it updates the `running` mean and variance in place."""
+class Statistics(NamedTuple):
+    """What one call of batch norm found."""
+
+    table: np.ndarray  # see `norm`
+    real: np.ndarray
+    values: int  # of each map in the batch
+    training: bool
+
+    @classmethod
+    def of(
+        cls, x: Tensor, samples: int, kept: list[Tensor], training: bool, momentum: float, epsilon: float
+    ) -> Statistics:
+        """`kept` is gamma, beta, and the running mean and variance, which training updates in place."""
+        blocks, height, width, count, _ = (z := _array(x)).shape
+        real, table, sums = maps.real_lanes(samples), np.zeros((count, norm.COLUMNS), np.float32), NO_SUMS
+        if training:
+            sums = maps.empty(1, blocks, count, 2)[0]
+            launch(norm.add_up, z, z, table, real, NO_MAPS, norm.NOTHING, NO_MAPS, sums)
+        norm.normalise(sums, samples, height * width, *(own.detach().numpy() for own in kept), momentum, epsilon, table)
+        return cls(table, real, samples * height * width, training)
+
+
+class Normalise(Function):
+    """Batch norm, then an `addend`, an activation and max-pooling, if any. It pools first, which leaves less to do.
+
+    Pooling takes neither an addend nor SiLU, since then it could not tell the winners beforehand.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, gamma: Tensor, beta: Tensor, running: tuple[Tensor, Tensor], settings: Any
+        ctx: Any,
+        x: Tensor,
+        gamma: Tensor,
+        beta: Tensor,
+        addend: Tensor | None,
+        found: Statistics,
+        activation: int,
+        window: Window | None,
     ) -> Tensor:
-        (samples, training, momentum, epsilon), z = settings, _array(x)
-        blocks, height, width, count, _ = z.shape
-        real, table, sums = maps.real_lanes(samples), np.zeros((count, norm.COLUMNS), np.float32), NO_SUMS
-        if training:
-            launch(norm.add_up, z, z, table, real, sums := maps.empty(1, blocks, count, 2)[0])
-        kept = (tensor.detach().numpy() for tensor in (gamma, beta, *running))
-        norm.normalise(sums, samples, height * width, *kept, momentum, epsilon, table)
-        launch(norm.apply, z, table, real, NO_MAPS, out := maps.empty(*z.shape[:4]))
-        ctx.kept = z, table, real, samples * height * width, training
+        whole, added = _array(x), NO_MAPS if addend is None else _array(addend)
+        z = windows.max_pool(whole, window, found.table) if window else whole
+        launch(norm.apply, z, found.table, found.real, added, activation, out := maps.empty(*z.shape[:4]))
+        ctx.kept = whole, z, added, found, activation, window
         return _tensor(out)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        (z, table, real, count, training), grad = _taken(ctx), _array(grads[0])
-        launch(norm.add_up, grad, z, table, real, sums := maps.empty(1, len(z), len(table), 2)[0])
+        (whole, z, added, (table, real, count, training), activation, window), given = _taken(ctx), _array(grads[0])
+        grad, sums = maps.empty(*z.shape[:4]) if activation else given, maps.empty(1, len(z), len(table), 2)[0]
+        launch(norm.add_up, given, z, table, real, added, activation, grad, sums)
         norm.normalise_backward(sums, count, table, *(affine := np.empty((2, len(table)), np.float32)))
         if not training:  # its statistics do not depend on the batch
             table[:, [norm.SLOPE, norm.OFFSET]] = 0
-        launch(norm.apply, z, table, real, grad, out := maps.empty(*z.shape[:4]))
-        return _tensor(out), *_tensor(affine), None, None
+        if window:
+            grad_x = windows.max_pool_backward(whole, window, z, grad, table, real)
+        else:
+            grad_x = grad if activation and not len(added) else maps.empty(*z.shape[:4])
+            launch(norm.apply_backward, z, table, real, grad, grad_x)
+        return _tensor(grad_x), *_tensor(affine), _tensor(grad) if len(added) else None, None, None, None
 
 
 class Dropout(Function):

@@ -3,6 +3,7 @@
 Indices leave out the last axis, which holds the lanes. They are not checked, and one may run on into the next row.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -118,6 +119,32 @@ def larger(typing: Any, best: Any, value: Any) -> Any:
         return builder.select(wins, value, best)
 
     return best(best, value), build
+
+
+@intrinsic
+def sigmoid(typing: Any, vector: Any) -> Any:
+    """1 / (1 + e^-x), with e^-x = 2^n·e^r for a whole n and a small r. LLVM's own exp goes lane by lane."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def constant(value: float, kind: Any = FLOAT) -> Any:
+            return ir.VectorType(kind, LANES)([kind(value)] * LANES)
+
+        def fused(left: Any, right: Any, addend: Any) -> Any:
+            return builder.fadd(builder.fmul(left, right, flags=FUSING), addend, flags=FUSING)
+
+        x = builder.fneg(arguments[0])
+        for order, limit in (("<", constant(-60.0)), (">", constant(60.0))):
+            x = builder.select(builder.fcmp_ordered(order, x, limit), limit, x)
+        rounder = constant(1.5 * 2**23 + 127)  # adding it leaves n + 127 in the lowest bits
+        shifted = fused(x, constant(1 / math.log(2)), rounder)
+        r = fused(builder.fsub(shifted, rounder), constant(-math.log(2)), x)
+        power = builder.shl(builder.bitcast(shifted, constant(0, INT).type), constant(23, INT))
+        series = constant(1 / math.factorial(6))
+        for degree in reversed(range(6)):
+            series = fused(series, r, constant(1 / math.factorial(degree)))
+        return builder.fdiv(constant(1.0), fused(series, builder.bitcast(power, x.type), constant(1.0)))
+
+    return vector(vector), build
 
 
 @intrinsic

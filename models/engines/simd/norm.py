@@ -1,13 +1,16 @@
-"""Batch norm. Its `sums` are [blocks, maps, 2, LANES]."""
+"""Batch norm, with the sum and the activation that often follow it. Its `sums` are [blocks, maps, 2, LANES]."""
+
+from typing import Any
 
 import numpy as np
 from numba import prange
 
-from paceline.models.engines.simd.compiling import kernel
-from paceline.models.engines.simd.lanes import LANES, full, load, spread, store
+from paceline.models.engines.simd.compiling import inlined, kernel
+from paceline.models.engines.simd.lanes import LANES, full, larger, load, sigmoid, spread, store
 
 COLUMNS = 6  # of `norm`, which has a row for each map
 MEAN, SCALE, BETA, INVERSE_SD, SLOPE, OFFSET = range(COLUMNS)
+NOTHING, RELU, SILU = range(3)  # activations
 
 
 @kernel
@@ -57,38 +60,79 @@ def normalise_backward(
         norm[m, SLOPE], norm[m, OFFSET] = grad_gamma[m] * norm[m, INVERSE_SD] / count, plain / count
 
 
+@inlined
+def _normalised(z: np.ndarray, norm: np.ndarray, addend: np.ndarray, at: Any) -> Any:
+    m = at[3]
+    value = (load(z, at) - spread(norm, (m, MEAN))) * spread(norm, (m, SCALE)) + spread(norm, (m, BETA))
+    return value + load(addend, at) if len(addend) else value
+
+
+@inlined
+def through(grad: Any, value: Any, norm: np.ndarray, m: int) -> Any:
+    """The gradient of a `value` of map m, from that of its normalised value."""
+    centred = value - spread(norm, (m, MEAN))
+    return (grad - spread(norm, (m, OFFSET)) - centred * spread(norm, (m, SLOPE))) * spread(norm, (m, SCALE))
+
+
 @kernel
-def add_up(values: np.ndarray, z: np.ndarray, norm: np.ndarray, real: np.ndarray, sums: np.ndarray) -> None:
-    """The sums of the `values`, and of their products with z less its mean, over the `real` lanes."""
+def apply(
+    z: np.ndarray, norm: np.ndarray, real: np.ndarray, addend: np.ndarray, activation: int, out: np.ndarray
+) -> None:
+    """Spare lanes get zeros."""
+    blocks, height, width, maps, _ = z.shape
+    for index in prange(blocks):
+        block = np.int64(index)
+        for pixel in range(height * width):
+            for m in range(maps):
+                value = _normalised(z, norm, addend, (block, 0, pixel, m))
+                if activation:
+                    value = larger(full(0), value) if activation == RELU else value * sigmoid(value)
+                store(out, (block, 0, pixel, m), value * load(real, (block,)))
+
+
+@kernel
+def add_up(
+    values: np.ndarray,
+    z: np.ndarray,
+    norm: np.ndarray,
+    real: np.ndarray,
+    addend: np.ndarray,
+    activation: int,
+    out: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    """The sums of the `values`, and of their products with z less its mean, over the `real` lanes.
+
+    With an `activation` they are gradients, which first go back through it and into `out`.
+    """
     blocks, height, width, maps, _ = z.shape
     for index in prange(blocks):
         block = np.int64(index)
         for m in range(2 * maps):
             store(sums, (block, 0, m), full(0))
-        for first in range(0, height * width, 8):  # so few pixels stay in the first cache
+        for pixel in range(height * width):  # in the order of memory, which the processor then reads ahead
             for m in range(maps):
-                plain = centred = full(0)
-                for pixel in range(first, min(first + 8, height * width)):
-                    value = load(values, (block, 0, pixel, m))
-                    plain = plain + value
-                    centred = centred + value * (load(z, (block, 0, pixel, m)) - spread(norm, (m, MEAN)))
-                store(sums, (block, m, 0), load(sums, (block, m, 0)) + plain * load(real, (block,)))
-                store(sums, (block, m, 1), load(sums, (block, m, 1)) + centred * load(real, (block,)))
+                at = block, 0, pixel, m
+                value = load(values, at) * load(real, (block,))
+                if activation:
+                    before = _normalised(z, norm, addend, at)
+                    if activation == RELU:
+                        value = value * (full(0) < before)
+                    else:
+                        share = sigmoid(before)
+                        value = value * share * (full(1) + before * (full(1) - share))
+                    store(out, at, value)
+                product = value * (load(z, at) - spread(norm, (m, MEAN)))
+                store(sums, (block, m, 0), load(sums, (block, m, 0)) + value)
+                store(sums, (block, m, 1), load(sums, (block, m, 1)) + product)
 
 
 @kernel
-def apply(z: np.ndarray, norm: np.ndarray, real: np.ndarray, grad: np.ndarray, out: np.ndarray) -> None:
-    """Writes the normalised z, or given their `grad` the gradient of z. Spare lanes get zeros."""
+def apply_backward(z: np.ndarray, norm: np.ndarray, real: np.ndarray, grad: np.ndarray, out: np.ndarray) -> None:
     blocks, height, width, maps, _ = z.shape
     for index in prange(blocks):
         block = np.int64(index)
         for pixel in range(height * width):
             for m in range(maps):
                 at = block, 0, pixel, m
-                centred = load(z, at) - spread(norm, (m, MEAN))
-                if len(grad):
-                    value = load(grad, at) - spread(norm, (m, OFFSET)) - centred * spread(norm, (m, SLOPE))
-                    value = value * spread(norm, (m, SCALE))
-                else:
-                    value = centred * spread(norm, (m, SCALE)) + spread(norm, (m, BETA))
-                store(out, at, value * load(real, (block,)))
+                store(out, at, through(load(grad, at), load(z, at), norm, m) * load(real, (block,)))

@@ -9,6 +9,9 @@ from paceline.models.engines.simd import maps
 from paceline.models.engines.simd.compiling import inlined, kernel, launch
 from paceline.models.engines.simd.lanes import LANES, full, larger, load, spread, store
 from paceline.models.engines.simd.maps import NO_MAPS
+from paceline.models.engines.simd.norm import COLUMNS, SCALE, through
+
+NO_NORM, NO_LANES = np.zeros((0, COLUMNS), np.float32), np.zeros((0, LANES), np.float32)
 
 
 class Window(NamedTuple):
@@ -24,13 +27,22 @@ class Window(NamedTuple):
         return maps.empty(len(x), rows, columns, channels or x.shape[3])
 
 
-def max_pool(x: np.ndarray, window: Window) -> np.ndarray:
-    launch(_max_pool, x, *window, pooled := window.output(x), NO_MAPS, NO_MAPS)
+def max_pool(x: np.ndarray, window: Window, norm: np.ndarray = NO_NORM) -> np.ndarray:
+    """Given batch norm's table, it takes the values that will be the largest after that. No scale may be 0."""
+    launch(_max_pool, x, *window, norm, NO_LANES, pooled := window.output(x), NO_MAPS, NO_MAPS)
     return pooled
 
 
-def max_pool_backward(x: np.ndarray, window: Window, pooled: np.ndarray, grad_pooled: np.ndarray) -> np.ndarray:
-    launch(_max_pool, x, *window, pooled, grad_pooled, grad_x := maps.empty(*x.shape[:4]))
+def max_pool_backward(
+    x: np.ndarray,
+    window: Window,
+    pooled: np.ndarray,
+    grad_pooled: np.ndarray,
+    norm: np.ndarray = NO_NORM,
+    real: np.ndarray = NO_LANES,
+) -> np.ndarray:
+    """With `norm`, the gradient is that of the normalised values, and goes back through batch norm too."""
+    launch(_max_pool, x, *window, norm, real, pooled, grad_pooled, grad_x := maps.empty(*x.shape[:4]))
     return grad_x
 
 
@@ -63,6 +75,8 @@ def _max_pool(
     stride: int,
     above: int,
     before: int,
+    norm: np.ndarray,
+    real: np.ndarray,
     pooled: np.ndarray,
     grad_pooled: np.ndarray,
     grad_x: np.ndarray,
@@ -71,24 +85,35 @@ def _max_pool(
     blocks, height, width, channels, _ = x.shape
     for index in prange(blocks):
         block = np.int64(index)
-        _clear(grad_x, block)
+        ready = 0  # the rows of `grad_x` that have their first values. Each gets them just before it is needed
         for row in range(pooled.shape[1]):
             top, bottom = max(row * stride - above, 0), min(row * stride - above + tall, height)
+            needed = (height if row == pooled.shape[1] - 1 else bottom) if len(grad_x) else 0
+            for pixel in range(ready * width, needed * width):
+                for c in range(channels):
+                    at = block, 0, pixel, c
+                    store(
+                        grad_x,
+                        at,
+                        through(full(0), load(x, at), norm, c) * load(real, (block,)) if len(norm) else full(0),
+                    )
+            ready = needed
             for column in range(pooled.shape[2]):
                 left, right = max(column * stride - before, 0), min(column * stride - before + wide, width)
                 for c in range(channels):
-                    at = block, row, column, c
+                    at, scale = (block, row, column, c), norm[c, SCALE] if len(norm) else np.float32(1)
+                    sign = full(-1 if scale < 0 else 1)
                     if not len(grad_x):
                         best = full(-np.inf)
                         for y in range(top, bottom):
                             for i in range(left, right):
-                                best = larger(best, load(x, (block, y, i, c)))
-                        store(pooled, at, best)
+                                best = larger(best, load(x, (block, y, i, c)) * sign)
+                        store(pooled, at, best * sign)
                         continue
-                    best, grad = load(pooled, at), load(grad_pooled, at)
+                    best, grad = load(pooled, at) * sign, load(grad_pooled, at) * full(scale)
                     for y in range(top, bottom):
                         for i in range(left, right):
-                            rest = grad * (load(x, (block, y, i, c)) < best)
+                            rest = grad * (load(x, (block, y, i, c)) * sign < best)
                             store(grad_x, (block, y, i, c), load(grad_x, (block, y, i, c)) + (grad - rest))
                             grad = rest
 

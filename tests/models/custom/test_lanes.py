@@ -88,9 +88,25 @@ def changed_in_place(net, h):
     return same + before
 
 
+def peeked(h):
+    with torch.no_grad():
+        size = h.relu().mean() + h.mean()
+    return h.flatten(2).view(h.shape) * size
+
+
 CALLS = {
     "norm": (lambda net, h: net.norm(h), set()),
     "frozen norm": (lambda net, h: net.norm.eval()(h), set()),
+    "norm, relu, pool": (lambda net, h: F.max_pool2d(net.norm(h).relu_(), 2), set()),
+    "norm, overlapping pool": (lambda net, h: F.max_pool2d(net.norm(h), 3, 2, 1), set()),
+    "norm, sparse pool": (lambda net, h: F.max_pool2d(net.norm.eval()(h).relu(), 1, 3), set()),
+    "norm, silu, pool": (lambda net, h: F.max_pool2d(F.silu(net.norm(h), inplace=True), 2), set()),
+    "norm, sum, relu": (lambda net, h: F.max_pool2d((h + net.norm(h)).relu(), 2), set()),
+    "norm, sum": (lambda net, h: net.norm(h).add_(h) + h, set()),
+    "norm, large silu": (lambda net, h: F.silu(net.norm(h) + 60 * h), set()),
+    "norm, used twice": (lambda net, h: (z := net.norm(h)).relu() * z + z, set()),
+    "norm, first read without gradients": (lambda net, h: peeked(net.norm(h)), set()),
+    "relu, pool": (lambda net, h: F.max_pool2d(h.relu(), 2), set()),
     "bare norm": (lambda net, h: F.batch_norm(h, None, None, training=True, eps=0.1), set()),
     "tied maxima": (lambda net, h: F.max_pool2d(h.relu() + 0 * h, 3, 2, 1), set()),
     "average": (lambda net, h: F.adaptive_avg_pool2d(F.avg_pool2d(h, (3, 2), 1, (1, 0)), (3, 2)), set()),
@@ -106,6 +122,7 @@ CALLS = {
 def test_calls_between_convolutions(call, uncovered):
     torch.manual_seed(0)
     (module := After(call))(torch.randn(2, 2, 8, 7))
+    module.norm.weight.data, module.norm.bias.data = torch.tensor([[1.5, -0.7, 0.2, -2], [0.3, -0.2, 0, 1]])
     module.norm.requires_grad_("norm" in call.__code__.co_names)
     assert assert_as_plain(module, (19, 2, 8, 7)) == uncovered
 
