@@ -1,6 +1,6 @@
 """Operations on a window of each channel alone: pooling, and depthwise convolution."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import prange
@@ -100,22 +100,44 @@ def _max_pool(
             ready = needed
             for column in range(pooled.shape[2]):
                 left, right = max(column * stride - before, 0), min(column * stride - before + wide, width)
-                for c in range(channels):
-                    at, scale = (block, row, column, c), norm[c, SCALE] if len(norm) else np.float32(1)
-                    sign = full(-1 if scale < 0 else 1)
-                    if not len(grad_x):
-                        best = full(-np.inf)
-                        for y in range(top, bottom):
-                            for i in range(left, right):
-                                best = larger(best, load(x, (block, y, i, c)) * sign)
-                        store(pooled, at, best * sign)
-                        continue
-                    best, grad = load(pooled, at) * sign, load(grad_pooled, at) * full(scale)
-                    for y in range(top, bottom):
-                        for i in range(left, right):
-                            rest = grad * (load(x, (block, y, i, c)) * sign < best)
-                            store(grad_x, (block, y, i, c), load(grad_x, (block, y, i, c)) + (grad - rest))
-                            grad = rest
+                at = block, row, column
+                if bottom - top == right - left == 2:  # with constants, the compiler unrolls the window
+                    _pool_pixel(x, top, left, 2, 2, norm, at, pooled, grad_pooled, grad_x)
+                else:
+                    _pool_pixel(x, top, left, bottom - top, right - left, norm, at, pooled, grad_pooled, grad_x)
+
+
+@inlined
+def _pool_pixel(
+    x: np.ndarray,
+    top: int,
+    left: int,
+    tall: int,
+    wide: int,
+    norm: np.ndarray,
+    pixel: Any,
+    pooled: np.ndarray,
+    grad_pooled: np.ndarray,
+    grad_x: np.ndarray,
+) -> None:
+    block, row, column = pixel
+    for c in range(x.shape[3]):
+        at, scale = (block, row, column, c), spread(norm, (c, SCALE)) if len(norm) else full(1)
+        sign = full(1) - full(2) * (scale < full(0))
+        if not len(grad_x):
+            best = full(-np.inf)
+            for y in range(tall):
+                for i in range(wide):
+                    best = larger(best, load(x, (block, top + y, left + i, c)) * sign)
+            store(pooled, at, best * sign)
+            continue
+        best, grad = load(pooled, at) * sign, load(grad_pooled, at) * scale
+        for y in range(tall):
+            for i in range(wide):
+                source = block, top + y, left + i, c
+                rest = grad * (load(x, source) * sign < best)
+                store(grad_x, source, load(grad_x, source) + (grad - rest))
+                grad = rest
 
 
 @kernel
