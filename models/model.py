@@ -40,6 +40,7 @@ class Model[P: Params](ABC):
     metrics: tuple[str, ...] = METRICS  # what an objective or a constraint can name
     fingerprint: str = ""  # a hash of the user's source, if the model has any
     ranged: frozenset[str] = frozenset()  # the parameters that a worker's trials draw from a range
+    pads_on_cpu = False  # there, the padding's arithmetic usually costs more than lock-step saves
 
     @abstractmethod
     def build(self, params: P, schema: Schema) -> nn.Module:

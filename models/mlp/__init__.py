@@ -65,6 +65,7 @@ def numbers(schema: Schema) -> list[int]:
 class MLPModel(Model[MLPParams]):
     name = "mlp"
     params = MLPParams
+    pads_on_cpu = True
 
     def build(self, params: MLPParams, schema: Schema) -> nn.Module:
         from paceline.models.mlp.network import MLP
