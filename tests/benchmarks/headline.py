@@ -74,14 +74,14 @@ def plot(results, file):
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    figure = Figure((3 * len(results), 2.6), layout="constrained")
+    figure = Figure((3 * len(results), 2.9), layout="constrained")
     for axes, (name, sides) in zip(figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True):
         for (label, (seconds, steps)), colour in zip(sides.items(), ("#2563eb", "#ea580c"), strict=True):
             axes.step(*zip(*steps, (seconds, steps[-1][1]), strict=True), where="post", label=label, color=colour)
         axes.set(title=name, xlabel="Seconds", xlim=0)
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set_ylabel("Confirmed validation loss")
-    figure.axes[0].legend(frameon=False)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "paceline"}):
         figure.savefig(file, metadata={"Date": None})
 

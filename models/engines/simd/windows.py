@@ -100,11 +100,11 @@ def _max_pool(
             ready = needed
             for column in range(pooled.shape[2]):
                 left, right = max(column * stride - before, 0), min(column * stride - before + wide, width)
-                at = block, row, column
+                place = block, row, column
                 if bottom - top == right - left == 2:  # with constants, the compiler unrolls the window
-                    _pool_pixel(x, top, left, 2, 2, norm, at, pooled, grad_pooled, grad_x)
+                    _pool_pixel(x, top, left, 2, 2, norm, place, pooled, grad_pooled, grad_x)
                 else:
-                    _pool_pixel(x, top, left, bottom - top, right - left, norm, at, pooled, grad_pooled, grad_x)
+                    _pool_pixel(x, top, left, bottom - top, right - left, norm, place, pooled, grad_pooled, grad_x)
 
 
 @inlined
