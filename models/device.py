@@ -36,6 +36,16 @@ def prepare(gpu: bool, threads: int | None = None) -> torch.device:
 
 
 @contextmanager
+def without_denormals() -> Iterator[None]:
+    """A confident network's gradients fall below float32's normal range, which some processors compute very slowly."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
+@contextmanager
 def without_tf32() -> Iterator[None]:
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     before = matmul.allow_tf32, cudnn.allow_tf32

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from paceline.models import masks
 from paceline.models.activity import beat
+from paceline.models.device import without_denormals
 from paceline.models.engine import Batch, Engine, State
 from paceline.models.engines.graphs import Graph
 from paceline.models.model import AVERAGED, Model
@@ -146,7 +147,8 @@ class Cohort:
         if self.graphed:
             self._graph.run(self._step)
         else:
-            self._step()
+            with without_denormals():
+                self._step()
 
     def evaluate(self, call: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
         """The engine's `predict` or `features` on each slot's rows [K, N], in chunks."""

@@ -9,6 +9,7 @@ from paceline.models.sresnet import SResNetModel, SResNetParams
 from paceline.models.training import augment
 from paceline.models.training.cohort import Cohort, Member, diverged
 from paceline.models.training.subsets import DeviceData, Rows
+from tests.models import trained
 
 MODEL = SResNetModel()
 
@@ -166,3 +167,14 @@ def test_graph_serves_a_member_that_joins_with_another_augmentation():
             metrics = cohort.train_epoch()
         losses.append([own["train_loss"] for own in metrics.values()])
     assert cohort.graphed and losses[1] == pytest.approx(losses[0], rel=1e-3)
+
+
+def test_a_step_takes_denormal_numbers_for_zero_and_nothing_else_does(monkeypatch):
+    def halved():
+        return (torch.tensor(torch.finfo().tiny) / 2).item()
+
+    cohort, seen = trained.regressor()[0], []
+    step = cohort.engine.step
+    monkeypatch.setattr(cohort.engine, "step", lambda batch: seen.append(halved()) or step(batch))
+    cohort.train_steps(1)
+    assert seen == [0] and halved() > 0
