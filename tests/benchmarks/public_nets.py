@@ -12,6 +12,7 @@ CASES = {
     "resnet20": (3, 32, 32),
     "separable": (3, 32, 32),
     "Dense": (3, 32, 32),
+    "all_convolutional": (1, 28, 28),
 }
 
 
@@ -81,6 +82,13 @@ def separable(num_classes):
     for inputs, outputs, stride in ((16, 32, 2), (32, 32, 1), (32, 64, 2), (64, 64, 1)):
         layers += [*_unit(inputs, inputs, 3, stride, inputs), nn.SiLU(), *_unit(inputs, outputs, 1), nn.SiLU()]
     return nn.Sequential(*layers, nn.AvgPool2d(8), nn.Flatten(), nn.Linear(64, num_classes))
+
+
+def all_convolutional(num_classes):
+    layers = []
+    for inputs, outputs, stride in ((1, 12, 1), (12, 12, 2), (12, 24, 1), (24, 24, 2), (24, 24, 1)):
+        layers += [nn.Conv2d(inputs, outputs, 3, stride, 1), nn.LeakyReLU(0.1), nn.Dropout(0.1)]
+    return nn.Sequential(*layers, nn.Conv2d(24, num_classes, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
 
 class Dense(nn.Module):
