@@ -29,6 +29,7 @@ paceline predict . FILE
 ```
 
 ```python
+import torch
 from paceline.search import load_model
 
 model = load_model(".")
