@@ -19,7 +19,7 @@ from paceline.models.custom.stand_ins import Pending, maps_of, ordinary, pending
 from paceline.models.custom.trace import METADATA, call_name
 from paceline.models.engines.simd import functions
 from paceline.models.engines.simd.lanes import LANES
-from paceline.models.engines.simd.norm import RELU, SCALE, SILU
+from paceline.models.engines.simd.norm import RELU, SILU
 from paceline.models.engines.simd.windows import Window
 
 # Without a trailing _, which works in place. These treat every value alike, so torch's own run on maps.
@@ -161,11 +161,7 @@ def _max_pool(
     window = None if ceil_mode or return_indices else _window(x, kernel_size, stride, padding, dilation)
     if not window:
         return None
-    pending = pending_of(x)
-    ordered = (
-        pending and pending.addend is None and pending.activation != SILU
-    )  # it keeps or reverses the values' order
-    if pending and ordered and (pending.norm is None or pending.norm[2].table[:, SCALE].all()):
+    if (pending := pending_of(x)) and pending.can_pool_first:
         return stand_in(pending.compute(window), x)
     return stand_in(functions.MaxPool.apply(maps_of(x), window), x)
 

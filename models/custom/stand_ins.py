@@ -12,7 +12,7 @@ from torch import Tensor
 
 from paceline.models import torch_internals
 from paceline.models.engines.simd import functions
-from paceline.models.engines.simd.norm import NOTHING
+from paceline.models.engines.simd.norm import NOTHING, SCALE, SILU
 from paceline.models.engines.simd.windows import Window
 
 _VALUES = "paceline_values"  # the attribute that makes a tensor a stand-in
@@ -27,6 +27,13 @@ class Pending:
     norm: tuple[Tensor, Tensor, functions.Statistics] | None = None  # after gamma and beta
     addend: Tensor | None = None
     activation: int = NOTHING
+
+    @property
+    def can_pool_first(self) -> bool:
+        """Whether the work keeps or reverses the order of each map's values, which then tells the winners."""
+        if self.addend is not None or self.activation == SILU:
+            return False
+        return self.norm is None or bool(self.norm[2].table[:, SCALE].all())
 
     def compute(self, pooling: Window | None = None) -> Tensor:
         if self.norm is None:
@@ -49,8 +56,8 @@ class Values:
         return self._maps if isinstance(self._maps, Pending) and self._learning == torch.is_grad_enabled() else None
 
     def as_maps(self) -> Tensor:
-        with torch.set_grad_enabled(self._learning):
-            if isinstance(self._maps, Pending):
+        if isinstance(self._maps, Pending):
+            with torch.set_grad_enabled(self._learning):
                 self._maps = self._maps.compute()
         if self.images is not None and self._version != torch_internals.version(self.images):  # changed in place
             self._maps, self._version = functions.FromImages.apply(self.images), torch_internals.version(self.images)

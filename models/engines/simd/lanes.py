@@ -148,16 +148,6 @@ def sigmoid(typing: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def total(typing: Any, vector: Any) -> Any:
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind = ir.FunctionType(FLOAT, [FLOAT, arguments[0].type])
-        reduce = builder.module.declare_intrinsic(f"llvm.vector.reduce.fadd.v{vector.size}f32", (), kind)
-        return builder.call(reduce, [FLOAT(-0.0), arguments[0]], fastmath=("reassoc",))
-
-    return types.float32(vector), build
-
-
-@intrinsic
 def draws(typing: Any, keys: Any, index: Any, multiplier: Any) -> Any:
     """Each lane's int32 key times an element's multiplier, as in `masks.kept`."""
 

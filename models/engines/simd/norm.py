@@ -61,16 +61,20 @@ def normalise_backward(
 
 
 @inlined
+def less_mean(z: np.ndarray, norm: np.ndarray, at: Any) -> Any:
+    return load(z, at) - spread(norm, (at[3], MEAN))
+
+
+@inlined
 def _normalised(z: np.ndarray, norm: np.ndarray, addend: np.ndarray, at: Any) -> Any:
     m = at[3]
-    value = (load(z, at) - spread(norm, (m, MEAN))) * spread(norm, (m, SCALE)) + spread(norm, (m, BETA))
+    value = less_mean(z, norm, at) * spread(norm, (m, SCALE)) + spread(norm, (m, BETA))
     return value + load(addend, at) if len(addend) else value
 
 
 @inlined
-def through(grad: Any, value: Any, norm: np.ndarray, m: int) -> Any:
-    """The gradient of a `value` of map m, from that of its normalised value."""
-    centred = value - spread(norm, (m, MEAN))
+def through(norm: np.ndarray, m: int, grad: Any, centred: Any) -> Any:
+    """The gradient of a value of map m, from that of its normalised value."""
     return (grad - spread(norm, (m, OFFSET)) - centred * spread(norm, (m, SLOPE))) * spread(norm, (m, SCALE))
 
 
@@ -122,7 +126,7 @@ def add_up(
                         share = sigmoid(before)
                         value = value * share * (full(1) + before * (full(1) - share))
                     store(out, at, value)
-                product = value * (load(z, at) - spread(norm, (m, MEAN)))
+                product = value * less_mean(z, norm, at)
                 store(sums, (block, m, 0), load(sums, (block, m, 0)) + value)
                 store(sums, (block, m, 1), load(sums, (block, m, 1)) + product)
 
@@ -135,4 +139,4 @@ def apply_backward(z: np.ndarray, norm: np.ndarray, real: np.ndarray, grad: np.n
         for pixel in range(height * width):
             for m in range(maps):
                 at = block, 0, pixel, m
-                store(out, at, through(load(grad, at), load(z, at), norm, m) * load(real, (block,)))
+                store(out, at, through(norm, m, load(grad, at), less_mean(z, norm, at)) * load(real, (block,)))

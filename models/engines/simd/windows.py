@@ -9,7 +9,7 @@ from paceline.models.engines.simd import maps
 from paceline.models.engines.simd.compiling import inlined, kernel, launch
 from paceline.models.engines.simd.lanes import LANES, full, larger, load, spread, store
 from paceline.models.engines.simd.maps import NO_MAPS
-from paceline.models.engines.simd.norm import COLUMNS, SCALE, through
+from paceline.models.engines.simd.norm import COLUMNS, SCALE, less_mean, through
 
 NO_NORM, NO_LANES = np.zeros((0, COLUMNS), np.float32), np.zeros((0, LANES), np.float32)
 
@@ -92,11 +92,10 @@ def _max_pool(
             for pixel in range(ready * width, needed * width):
                 for c in range(channels):
                     at = block, 0, pixel, c
-                    store(
-                        grad_x,
-                        at,
-                        through(full(0), load(x, at), norm, c) * load(real, (block,)) if len(norm) else full(0),
-                    )
+                    if len(norm):
+                        store(grad_x, at, through(norm, c, full(0), less_mean(x, norm, at)) * load(real, (block,)))
+                    else:
+                        store(grad_x, at, full(0))
             ready = needed
             for column in range(pooled.shape[2]):
                 left, right = max(column * stride - before, 0), min(column * stride - before + wide, width)

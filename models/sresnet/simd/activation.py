@@ -10,7 +10,7 @@ from numba import prange
 
 from paceline.models.engines.simd.compiling import inlined, kernel
 from paceline.models.engines.simd.lanes import draws, full, load, spread, store
-from paceline.models.engines.simd.norm import BETA, MEAN, OFFSET, SCALE, SLOPE
+from paceline.models.engines.simd.norm import BETA, SCALE, less_mean, through
 
 CHUNK = 8  # pixels, which stay in the first cache while each of their maps takes its turn
 
@@ -27,7 +27,7 @@ def _piece(z: np.ndarray, norm: np.ndarray, block: int, pixel: int, m: int) -> t
     """Map `m` at a pixel: less its mean, and normalised. Past the last map, both are a rectifier's 0."""
     if m >= len(norm):
         return full(0), full(0)
-    centred = load(z, (block, 0, pixel, m)) - spread(norm, (m, MEAN))
+    centred = less_mean(z, norm, (block, 0, pixel, m))
     return centred, centred * spread(norm, (m, SCALE)) + spread(norm, (m, BETA))
 
 
@@ -105,19 +105,13 @@ def activate_backward(
                         plain, moment = plain + grad, moment + grad * centred
                         twin_plain, twin_moment = twin_plain + twin_grad, twin_moment + twin_grad * twin_centred
                         continue
-                    store(z, (block, 0, pixel, m), _through(norm, m, grad, centred) * real)
+                    store(z, (block, 0, pixel, m), through(norm, m, grad, centred) * real)
                     if twin < len(norm):
-                        store(z, (block, 0, pixel, twin), _through(norm, twin, twin_grad, twin_centred) * real)
+                        store(z, (block, 0, pixel, twin), through(norm, twin, twin_grad, twin_centred) * real)
                 if len(sums):
                     _add(sums, block, m, plain, moment)
                     if twin < len(norm):
                         _add(sums, block, twin, twin_plain, twin_moment)
-
-
-@inlined
-def _through(norm: np.ndarray, m: int, grad: Any, centred: Any) -> Any:
-    """Batch norm's backward pass."""
-    return (grad - spread(norm, (m, OFFSET)) - centred * spread(norm, (m, SLOPE))) * spread(norm, (m, SCALE))
 
 
 @inlined
