@@ -1,5 +1,5 @@
-import json
 import math
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -116,10 +116,20 @@ def ray_cluster(tmp_path_factory):
             yield
 
 
-def fit(kind, space, folder, **options):
+class Histories(tune.Callback):
+    """Every trial's results. Tune's result.json can lose rows, since a resumed trial takes the copy synced last."""
+
+    def __init__(self):
+        self.rows = defaultdict(list)
+
+    def on_trial_result(self, iteration, trials, trial, result, **info):
+        self.rows[trial.trial_id].append(result)
+
+
+def fit(kind, space, folder, *callbacks, **options):
     config = tune.TuneConfig(metric="val_loss", mode="min", reuse_actors=True, **options)
     whole_machine = tune.with_resources(kind, {"cpu": ray.cluster_resources()["CPU"]})  # so one actor serves all trials
-    run = tune.RunConfig(storage_path=str(folder), verbose=0)
+    run = tune.RunConfig(storage_path=str(folder), verbose=0, callbacks=list(callbacks))
     results = tune.Tuner(whole_machine, param_space=space, tune_config=config, run_config=run).fit()
     assert not results.errors
     return results
@@ -154,10 +164,10 @@ def test_population_based_training_hands_on_weights_with_mutated_hyperparameters
         synch=True,
     )
     space = DBN | {"eta": tune.grid_search([0.2, 1e-9]), "fine_tuning": "backprop", "batch_size": 32}
-    results = fit(DBNTrainable, space, tmp_path, scheduler=scheduler)
+    histories = Histories()
+    fit(DBNTrainable, space, tmp_path, histories, scheduler=scheduler)
 
-    histories = [[*map(json.loads, Path(result.path, "result.json").read_text().splitlines())] for result in results]
-    heir, donor = sorted(histories, key=lambda history: history[0]["params"]["eta"])
+    heir, donor = sorted(histories.rows.values(), key=lambda history: history[0]["params"]["eta"])
     assert [row["epoch"] for row in heir] == [1, 2, 3, 4]
     assert heir[2]["params"]["eta"] == heir[2]["config"]["eta"] and round(heir[2]["config"]["eta"], 6) in (0.16, 0.24)
     assert heir[2]["train_loss"] < donor[1]["train_loss"] < heir[1]["train_loss"]
