@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import shutil
+import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,11 +39,12 @@ def prepare(gpu: bool, threads: int | None = None) -> torch.device:
 @contextmanager
 def without_denormals() -> Iterator[None]:
     """A confident network's gradients fall below float32's normal range, which some processors compute very slowly."""
+    before = sys.float_info.min / 2 == 0  # torch has no getter
     torch.set_flush_denormal(True)
     try:
         yield
     finally:
-        torch.set_flush_denormal(False)
+        torch.set_flush_denormal(before)
 
 
 @contextmanager

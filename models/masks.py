@@ -8,6 +8,7 @@ Keys may be NumPy arrays too, which are several times quicker on a few values.
 
 import math
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,10 +20,11 @@ AUGMENTATION = -1  # the layer number that the input's augmentation draws from
 
 def _scramble[Bits: (Tensor, np.ndarray)](bits: Bits) -> Bits:
     """A bijection, in place. The `&` makes a signed shift a logical one."""
-    bits ^= (bits >> 15) & 0x1FFFF
-    bits *= FIRST
-    bits ^= (bits >> 13) & 0x7FFFF
-    bits *= SECOND
+    own: Any = bits.numpy() if isinstance(bits, Tensor) and bits.device.type == "cpu" else bits
+    own ^= (own >> 15) & 0x1FFFF
+    own *= FIRST
+    own ^= (own >> 13) & 0x7FFFF
+    own *= SECOND
     return bits
 
 

@@ -23,7 +23,7 @@ class BatchedEngine(Engine):
         self.capturable = capturable
         with torch.device("meta"):
             template = DBN(params, schema)
-        self._stack = Stack(trainable(template), params.optimizer, slots, device, kernel=capturable)
+        self._stack = Stack(trainable(template), params.optimizer, slots, device, triton=capturable)
         self._frozen = {
             name: torch.zeros(slots, *weight.shape, device=device)
             for name, weight in template.named_parameters()

@@ -38,7 +38,7 @@ class ReferenceEngine(Engine):
 
     def __init__(self, model: Model[Any], params: Params, schema: Schema, slots: int, device: torch.device) -> None:
         self._model, self._schema, self._slots, self._device = model, schema, slots, device
-        # Where this is the last resort, and what the other engines are checked against, it uses no kernel of ours.
+        # Where this is the last resort, and what the other engines are checked against, it uses no Triton.
         self._stack = Stack(trainable(model.build(params, schema)), params.optimizer, slots, device, self.capturable)
         self._modules: dict[int, nn.Module] = {}
 

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from paceline.models.device import triton_obstacle
 from paceline.models.engine import OPTIMIZER, Batch, Memory, State
+from paceline.models.engines import simd
 from paceline.models.errors import one_line
 from paceline.models.params import Params
 
@@ -26,14 +28,14 @@ def with_prefix(names: Collection[str], prefix: str) -> list[str]:
 class Stack:
     """`values` and `grads` are [K, P]. Weights (two or more dimensions) come first, and only they are penalised.
 
-    Each parameter keeps the memory layout of its template, such as channels-last. With `kernel`, a GPU that Triton
-    can use takes the optimizer's step in one pass over the weights.
+    Each parameter keeps the memory layout of its template, such as channels-last. The optimizer's step is one
+    pass over the weights: by Numba on a CPU, and with `triton` by that on a GPU.
     """
 
     def __init__(
-        self, template: Mapping[str, Tensor], optimizer: str, slots: int, device: torch.device, kernel: bool = True
+        self, template: Mapping[str, Tensor], optimizer: str, slots: int, device: torch.device, triton: bool = True
     ) -> None:
-        self._kernel = kernel and device.type == "cuda"
+        self._kernel = triton or device.type == "cpu"
         self._decoupled = optimizer == "adamw"
         self._layout: dict[str, tuple[torch.Size, tuple[int, ...], int]] = {}
         size = self.penalised = 0
@@ -129,25 +131,27 @@ def _update(buffers: list[Any], settings: list[Any], penalised: int) -> None:
 
 @cache
 def _update_kernel(device: torch.device) -> Callable[[list[Any], list[Any], int], None]:
-    """The Triton kernel, if on this GPU it agrees with `_update` for both optimizers. Otherwise `_update` itself."""
-    if triton_obstacle(device):
+    """The device's kernel, if it agrees with `_update` for both optimizers. Otherwise `_update` itself."""
+    gpu = device.type == "cuda"
+    if triton_obstacle(device) if gpu else simd.obstacle():
         return _update
     generator = torch.Generator().manual_seed(0)
     start = (torch.rand(4, 2, 4112, generator=generator) - torch.tensor([0.5, 0.5, 0.5, 0]).view(4, 1, 1)).to(device)
     settings = torch.rand(7, 2, 1, generator=generator).add(0.1).div(2).to(device)
     try:
-        from paceline.models.engines.update_kernel import update
-
+        update = import_module(f"paceline.models.engines.{'fused' if gpu else 'simd'}.update").update
         kernel = partial(update, beta2=BETA2, epsilon=EPSILON)
-        for adamw in (False, True):
+        for adamw in (True, False):
             ours, expected = start.clone(), start.clone()
+            settings[4] *= adamw  # only AdamW has a decoupled decay
             for call, buffers in ((kernel, ours), (_update, expected)):
                 call(
                     [*buffers] if adamw else [*buffers[:3], None],
                     [*settings] if adamw else [*settings[:5], None, None],
                     2064,
                 )
-            torch.testing.assert_close(ours[[0, 2, 3]], expected[[0, 2, 3]], rtol=1e-4, atol=1e-5)
+            if not torch.allclose(ours[[0, 2, 3]], expected[[0, 2, 3]], rtol=1e-4, atol=1e-5):
+                raise ArithmeticError("its result differs from PyTorch's")
     except Exception as error:
         logging.getLogger("paceline").warning("The optimizer's kernel is not used: %s", one_line(error))
         return _update

@@ -25,7 +25,7 @@ class BatchedEngine(Engine):
     ) -> None:
         self.capturable, self._shape = capturable, params
         template = MLP(self._shape, schema)
-        self._stack = Stack(trainable(template), params.optimizer, slots, device, kernel=capturable)
+        self._stack = Stack(trainable(template), params.optimizer, slots, device, triton=capturable)
         self._values, self._grads = self._stack.views(self._stack.values), self._stack.views(self._stack.grads)
         self._numbers, self._embedding = template.numbers.to(device), params.embedding(schema)
         self._scaling = {

@@ -1,5 +1,6 @@
 """The driver's side of its workers' watchdogs: it ends a worker that has gone silent, and finds out why one died."""
 
+import pickle
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -33,7 +34,7 @@ class Liveness:
             heard.silence += seconds
             if heard.silence > self._limit and not heard.ended:
                 heard.ended = True
-                ray.kill(heard.pulse.actor)
+                ray.kill(pickle.loads(heard.pulse.actor))
 
     def death(self, actor: str) -> tuple[Death, str | None]:
         """With it, the cause if the worker was ended from here."""

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import pickle
 import threading
 import time
 import traceback
@@ -102,7 +103,7 @@ class Worker(tune.Trainable):
     def _watch(self, stall: float) -> Watchdog:
         context = ray.get_runtime_context()
         record = Path(context.get_temp_dir(), context.get_session_name(), "paceline", self.trial_id)
-        pulse = partial(Pulse, self._name, context.current_actor, context.get_node_id(), record)
+        pulse = partial(Pulse, self._name, pickle.dumps(context.current_actor), context.get_node_id(), record)
         return Watchdog(record, stall, lambda: self._relay.pulse.remote(pulse(getattr(MONITOR.current, "keys", ()))))
 
     def _leave(self, actor: Any) -> None:

@@ -103,7 +103,7 @@ class Pulse:
     """A worker's watchdog is alive. It gets no reply."""
 
     worker: str
-    actor: Any
+    actor: bytes  # its pickled handle. To open that, the relay would have to import Tune
     node: str
     record: Path  # where on that node the watchdog leaves word
     keys: tuple[str, ...]

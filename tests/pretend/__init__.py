@@ -73,8 +73,8 @@ def _interpret(card, patches, large_tiles):
     assert os.environ.get("TRITON_INTERPRET") == "1"
     from triton.runtime import driver, interpreter
 
-    from paceline.models.engines import update_kernel
     from paceline.models.engines.fused import activation, convolution, pooling
+    from paceline.models.engines.fused import update as update_kernel
 
     run, builder = interpreter.InterpretedFunction.run, interpreter.interpreter_builder
 

@@ -32,7 +32,7 @@ def torch_optimizer(name, params, own):
 @pytest.mark.parametrize("name", ["sgd", "adam", "adamw"])
 def test_updates_equal_torch_optim_across_a_reload(name, device):
     device = torch.device(device)
-    assert device.type == "cpu" or _update_kernel(device) is not _update
+    assert _update_kernel(device) is not _update
     torch.manual_seed(0)
     stack, alone = Stack(weights(), name, 2, device), [weights(), weights()]
     optimizers = [torch_optimizer(name, params, own) for params, own in zip(MEMBERS, alone, strict=True)]

@@ -36,7 +36,8 @@ def compile_launches(case, capability, evaluate=True):
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
 
-    from paceline.models.engines import stack, update_kernel
+    from paceline.models.engines import stack
+    from paceline.models.engines.fused import update as update_kernel
 
     # Triton keeps a kernel's target by the device's number.
     target = GPUTarget("cuda", capability, 32)

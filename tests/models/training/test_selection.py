@@ -192,7 +192,7 @@ def test_machine_on_which_triton_cannot_build_its_launcher_gets_streams_and_advi
 @kernels
 @pytest.mark.pretend
 def test_optimizer_kernel_that_is_wrong_is_not_used(monkeypatch):
-    from paceline.models.engines import update_kernel
+    from paceline.models.engines.fused import update as update_kernel
 
     update = update_kernel.update
     monkeypatch.setattr(
