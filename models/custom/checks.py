@@ -1,7 +1,7 @@
 """What is asked of a user's module, each fault with its own message."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -63,7 +63,7 @@ def needs_integers(module: nn.Module, schema: Schema) -> bool:
 
 
 def prepare(module: nn.Module, schema: Schema, integers: bool) -> nn.Module:
-    """What `build` returned, on the CPU, with lazy layers filled in and a single target as a column."""
+    """What `build` returned, on the CPU, with lazy layers filled in and one tensor of columns for its output."""
     move(module, torch.device("cpu"))
     for parent in module.modules():
         for part in filter(partial(_is_frozen_norm, parent), parent.children()):
@@ -76,8 +76,7 @@ def prepare(module: nn.Module, schema: Schema, integers: bool) -> nn.Module:
     for part in module.modules():
         if isinstance(part, nn.RNNBase):  # on a GPU this would move the weights out of the cohort's buffer
             vars(part)["flatten_parameters"] = _nothing
-    if schema.targets == 1:
-        module.register_forward_hook(_as_column)
+    module.register_forward_hook(partial(_as_tensor, column=schema.targets == 1))
     return module.train()
 
 
@@ -96,8 +95,12 @@ def _as_integers(module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     return inputs[0].long()
 
 
-def _as_column(module: nn.Module, inputs: Any, outputs: Any) -> Any:
-    return outputs.reshape(-1, 1) if isinstance(outputs, Tensor) and outputs.dim() < 2 else outputs
+def _as_tensor(module: nn.Module, inputs: Any, outputs: Any, column: bool) -> Tensor:
+    """Hugging Face's classifiers, and some of torchvision's, return their logits in a record."""
+    outputs = outputs.get("logits", outputs) if isinstance(outputs, Mapping) else getattr(outputs, "logits", outputs)
+    if not isinstance(outputs, Tensor):
+        raise TypeError(f"its forward gave a {type(outputs).__name__}; return one tensor, or a record with `logits`")
+    return outputs.reshape(-1, 1) if column and outputs.dim() < 2 else outputs
 
 
 def check(model: Model[Any], params: Params, schema: Schema) -> None:
@@ -154,8 +157,8 @@ def _check_state(name: str, module: nn.Module) -> None:
             raise InputError(f"model: the state_dict of {name} must hold tensors, but {key} is {type(value).__name__}")
 
 
-def _check_outputs(name: str, outputs: object, shape: tuple[int, int], schema: Schema) -> None:
-    if not isinstance(outputs, Tensor) or outputs.shape != shape:
-        found = tuple(outputs.shape) if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
+def _check_outputs(name: str, outputs: Tensor, shape: tuple[int, int], schema: Schema) -> None:
+    if outputs.shape != shape:
+        found = tuple(outputs.shape)
         column = "target" if schema.regression else "class"
         raise InputError(f"model: {name} must output shape {shape}, with a column per {column}, but gave {found}")

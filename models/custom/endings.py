@@ -63,8 +63,6 @@ def find(module: nn.Module, schema: Schema) -> Ending:
     """`module` is spent afterwards."""
     with torch.enable_grad():
         outputs = module.eval()(x := sample(schema)[0])
-    if not isinstance(outputs, Tensor):
-        return Ending()
     single = not schema.multilabel and outputs.shape in ((len(x),), (len(x), 1))
     sigmoid = (single or schema.multilabel) and "SigmoidBackward0" in _sources(outputs.grad_fn)
     return Ending(tuple(outputs.shape[1:]) if single else None, sigmoid)

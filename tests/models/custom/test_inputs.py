@@ -16,6 +16,7 @@ from paceline.models.training.selection import Selector
 from paceline.models.training.subsets import DeviceData
 
 NETS = """
+from collections import namedtuple
 import torch
 from torch import nn
 
@@ -28,6 +29,14 @@ class Casting(nn.Module):
         self.inner = tokens(shape, classes)
     def forward(self, x):
         return self.inner(x.long())
+
+class Record(Casting):
+    def forward(self, x):
+        return {"hidden": x, "logits": self.inner(x)}
+
+class Fields(Casting):
+    def forward(self, x):
+        return namedtuple("Outputs", ["hidden", "logits"])(x, self.inner(x))
 
 def plain(shape, classes):
     return nn.Sequential(nn.Flatten(), nn.LazyLinear(classes))
@@ -65,6 +74,11 @@ def trained(model, x, folder, **options):
 def test_embedding_gets_its_tokens_in_checks_training_and_prediction(find, tmp_path, name, normalise):
     cohort, predictor = trained(find(name), TOKENS, tmp_path / "model", normalise=normalise)
     assert cohort.engine.name == "stacked" and np.array_equal(predictor.predict(TOKENS), LABELS)
+
+
+@pytest.mark.parametrize("name", ["Record", "Fields"])
+def test_logits_are_taken_from_a_record_of_outputs(find, tmp_path, name):
+    assert np.array_equal(trained(find(name), TOKENS, tmp_path / "model")[1].predict(TOKENS), LABELS)
 
 
 def test_embedding_that_is_too_small_is_refused_before_training(find):
