@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
 from paceline.models.errors import one_line
@@ -26,6 +27,7 @@ MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))  # those that torch itself give
 def prepare(gpu: bool, threads: int | None = None) -> torch.device:
     if threads:
         torch.set_num_threads(threads)
+        threadpool_limits(threads, "blas")  # NumPy's threads would spin on the other workers' cores
     if platform.libc_ver()[0] == "glibc":
         # By default each step's activations go back to the kernel, and fault in again page by page in the next.
         libc = ctypes.CDLL(None)

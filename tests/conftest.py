@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from importlib.util import find_spec
@@ -40,8 +41,10 @@ def card(request):
         return
     from tests.pretend import pretend_gpu
 
+    gc.freeze()  # every capture collects, which would walk all that the tests have imported
     with pretend_gpu(**mark.kwargs) as pretended:
         yield pretended
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)
