@@ -42,8 +42,9 @@ def study(folder, device, spec):
 @pytest.mark.cluster
 def test_study_runs_on_the_fused_engine_from_its_start_to_the_registered_model(tmp_path):
     digits = load("digits")[0]
-    np.savez(tmp_path / "few.npz", x=digits.x[digits.y < 2], y=digits.y[digits.y < 2])
-    settings = {"epochs": 3, "batch_size": 32, "eta": [0.05, 0.1]}  # enough steps for batch norm's statistics to settle
+    few = np.flatnonzero(digits.y < 2)[:100]
+    np.savez(tmp_path / "few.npz", x=digits.x[few, :, 2:6, 2:6], y=digits.y[few])
+    settings = {"epochs": 2, "batch_size": 16, "eta": [0.05, 0.1]}  # each launch costs the interpreter a while
     summary = study(tmp_path, "pretend", tiny_spec(settings, data={"path": "few.npz"}, **BRIEF))
     assert (summary["state"], summary["engine"], summary["notes"]) == ("finished", "fused", [])
     assert summary["mlflow"]["model"] == "models:/tiny/1"

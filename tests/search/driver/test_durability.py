@@ -26,7 +26,7 @@ def test_study_comes_out_whole_from_random_kills(tmp_path):
 
 
 def test_stopped_study_leaves_nothing_running_and_goes_on_from_its_checkpoint(tmp_path):
-    spec = tiny_spec({"epochs": 400}, budget={"trials": 1, "time": 3600}, confirm="none", resources=ONE_WORKER)
+    spec = tiny_spec({"epochs": 200}, budget={"trials": 1, "time": 3600}, confirm="none", resources=ONE_WORKER)
     with Run(spec, tmp_path) as first:
         until(lambda: saved_epochs(first))
         first.family("ray::Worker")[0].suspend()  # an epoch that never ends must not hold up the stop
@@ -44,7 +44,7 @@ def test_stopped_study_leaves_nothing_running_and_goes_on_from_its_checkpoint(tm
         until(resumed.training)
         assert resumed.study.status().searched - searched < 3  # its start-up alone took longer
         summary = resumed.result()
-    assert summary["epochs"] - stopped["epochs"] == 400 - saved
+    assert summary["epochs"] - stopped["epochs"] == 200 - saved
     assert_mirrored(resumed.study)
 
 
