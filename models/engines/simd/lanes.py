@@ -14,6 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES = 16
+AHEAD = 64  # vectors, which make a page of memory. The processor's own prefetching stops at a page's end
 
 FLOAT, INT, INDEX = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 
@@ -53,7 +54,17 @@ def _element(context: Any, builder: Any, signature: Any, arguments: Any, stride:
     for axis in range(len(signature.args[1])):
         offset = builder.mul(offset, builder.extract_value(array.shape, axis))
         offset = builder.add(offset, builder.extract_value(arguments[1], axis))
-    return builder.gep(array.data, [builder.mul(offset, INDEX(stride))])
+    address = builder.gep(array.data, [builder.mul(offset, INDEX(stride))])
+    if signature.args[0].ndim == 5:  # maps outgrow the cache, and are gone through in the order of memory
+        _prefetch(builder, builder.gep(address, [INDEX(AHEAD * LANES)]))
+    return address
+
+
+def _prefetch(builder: Any, address: Any) -> None:
+    """Asks for that line in the second cache. Any address is allowed."""
+    kind = ir.FunctionType(ir.VoidType(), [address.type, INT, INT, INT])
+    call = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(call, [address, INT(0), INT(2), INT(1)])
 
 
 def read(builder: Any, address: Any, size: int, kind: ir.Type = FLOAT) -> Any:
@@ -92,6 +103,17 @@ def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
         builder.store(arguments[2], builder.bitcast(address, arguments[2].type.as_pointer()), align=4)
 
     return types.none(array, index, vector), build
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, place: Any) -> Any:
+    """Of the vector at a flat place, which may lie past the end."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        _prefetch(builder, builder.gep(data, [builder.mul(arguments[1], INDEX(LANES))]))
+
+    return types.none(array, types.int64), build
 
 
 @intrinsic

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from paceline.models.engines.simd.compiling import helper, kernel
-from paceline.models.engines.simd.lanes import LANES, transpose
+from paceline.models.engines.simd.compiling import helper, inlined, kernel
+from paceline.models.engines.simd.lanes import LANES, prefetch, transpose
 
 NO_MAPS = np.zeros((0, 0, 0, 0, LANES), np.float32)
 NO_SUMS = np.zeros((0, 0, 2, LANES), np.float32)
@@ -20,6 +20,14 @@ def vectors(rows: int, count: int) -> np.ndarray:
 @kernel
 def empty(blocks: int, height: int, width: int, channels: int) -> np.ndarray:
     return vectors(blocks * height * width, channels).reshape((blocks, height, width, channels, LANES))
+
+
+@inlined
+def fetch(maps: np.ndarray, start: float, share: float) -> None:
+    """Asks the cache for that `share` of the maps. Asked before each run of products, memory works beside them."""
+    size = maps.size // LANES
+    for place in range(int(start * size), int((start + share) * size)):
+        prefetch(maps, place)
 
 
 def from_images(images: np.ndarray) -> np.ndarray:

@@ -11,9 +11,10 @@ from numba import prange
 from paceline.models.engines.simd.compiling import helper, inlined, kernel
 from paceline.models.engines.simd.direct import finish
 from paceline.models.engines.simd.lanes import full, load, load_if, store
-from paceline.models.engines.simd.maps import vectors
+from paceline.models.engines.simd.maps import fetch, vectors
 from paceline.models.engines.simd.products import MAPS, TAPS, add_products, weighted_sums
 
+LEAD = 1.5  # rows of tiles by which fetching runs ahead
 BAND = 8  # tiles that the filters' gradient sums at a time
 _G = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
 FILTER_TRANSFORM = np.kron(_G, _G).astype(np.float32)  # [36, 9]
@@ -99,14 +100,24 @@ def convolve(
     _, maps, channels = filters.shape
     blocks, rows, columns = z.shape[:3]
     ins, outs = channels | 1, maps | 1  # odd, against cache conflicts
+    down, across = (rows + 3) // 4, (columns + 3) // 4
+    share = 1 / (blocks * down * across * 36)
     for index in prange(blocks):
         block = np.int64(index)
         inputs, products = vectors(36, ins), vectors(36, outs)
+        ahead = (block + LEAD / down) / blocks
         for top in range(0, rows, 4):
             for left in range(0, columns, 4):
                 _transform_input(x, block, top - above, left - before, inputs, 0, 1)
-                steps = 0, maps * channels, 0, channels
-                weighted_sums(inputs, (0, ins, 0), filters, steps, products, (0, outs, maps), (36, 1, channels))
+                for k in range(36):
+                    fetch(x, ahead, share)
+                    fetch(z, ahead, share)
+                    fetch(addend, ahead, share)
+                    ahead += share
+                    own = k * maps * channels, 0, 0, channels
+                    weighted_sums(
+                        inputs, (k * ins, 0, 0), filters, own, products, (k * outs, 0, maps), (1, 1, channels)
+                    )
                 for k in range(6):
                     for at in range(k * outs, k * outs + maps):
                         values = _a_transposed(*_load_six(products, at, 6 * outs))
@@ -156,10 +167,15 @@ def add_filter_gradient(x: np.ndarray, grad_z: np.ndarray, above: int, before: i
                     for k in range(6):
                         d0, d1, d2, d3, _, _ = _load_six(grads, k * outs + at, 6 * outs)
                         _store_six(grads, k * outs + at, 6 * outs, _a(d0, d1, d2, d3))
+            ahead = (first + tiles + across) / (blocks * down * across)
+            share = tiles / (blocks * down * across * 36 * (taps // TAPS) * (room // MAPS))
             for k in range(36):
                 for c in range(0, taps, TAPS):
                     at, last = k * ins + c * BAND, k * ins + (channels - 1) * BAND
                     four = at, min(at + BAND, last), min(at + 2 * BAND, last), min(at + 3 * BAND, last)
                     for m in range(0, room, MAPS):
+                        fetch(x, ahead, share)
+                        fetch(grad_z, ahead, share)
+                        ahead += share
                         out = ((part * 36 + k) * room + m) * taps + c, taps
                         add_products(inputs, four, (0, 1), grads, (k * outs + m * BAND, BAND), parts, out, (1, tiles))
