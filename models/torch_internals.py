@@ -1,5 +1,8 @@
 """Every use of PyTorch's private names. `tests/test_private_names.py` fails plainly when one of them moves."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +15,14 @@ def version(tensor: Tensor) -> int:
 def unsaved_buffers(module: nn.Module) -> set[str]:
     """The names of its own buffers that its `state_dict` leaves out."""
     return module._non_persistent_buffers_set
+
+
+def load_state(module: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """Of the module's own version. A plain dictionary would pass for an older one, which some modules refuse."""
+    own: Any = module.state_dict()
+    own.clear()  # which leaves its `_metadata`
+    own.update(state)
+    module.load_state_dict(own)
 
 
 def free_cublas_workspaces() -> None:

@@ -33,14 +33,13 @@ class OneByOne(ReferenceEngine):
     """One member after another, each with its own module. It trains anything."""
 
     name = "members"
-    channels_last = False
 
     def __init__(self, model: CustomModel, params: Params, schema: Schema, slots: int, device: torch.device) -> None:
         super().__init__(model, params, schema, slots, device)
         self._trace = model.trace(params, schema)
 
     def _mode(self, key: Tensor) -> dropout.Masked:
-        return dropout.Masked(dropout.keyed(key), self.channels_last)
+        return dropout.Masked(dropout.keyed(key))
 
     def _differentiate(self, module: nn.Module, x: Tensor, y: Tensor, key: Tensor) -> Tensor:
         with seeded(int(key), x.device) if self._trace.obstacle else nullcontext(), brought_to(x.device):
@@ -63,14 +62,19 @@ class OneByOne(ReferenceEngine):
 class ChannelsLastOneByOne(OneByOne):
     """Convolutions, batch norm and pooling are all faster on a CPU in this layout."""
 
-    channels_last = True
     label = "members (channels-last)"
 
+    def _laid_out(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return {name: w.to(memory_format=torch.channels_last) if w.dim() == 4 else w for name, w in weights.items()}
 
-class Simd(OneByOne):
+    def _mode(self, key: Tensor) -> dropout.Masked:
+        return dropout.Masked(dropout.keyed(key), channels_last=True)
+
+
+class Simd(ChannelsLastOneByOne):
     """Convolutions, and the layers between them, run on Numba's kernels."""
 
-    name = "simd"
+    name = label = "simd"
 
     def __init__(self, model: CustomModel, params: Params, schema: Schema, slots: int, device: torch.device) -> None:
         if obstacle := simd.obstacle():

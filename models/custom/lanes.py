@@ -6,6 +6,7 @@ kernels cover go from maps to maps. Any other gets an ordinary tensor and runs i
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,20 +33,21 @@ def _pair(value: Any) -> tuple[int, int]:
     return (value, value) if isinstance(value, int) else (value[0], value[-1])
 
 
-def _window(x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any = 1) -> Window | None:
+def _window(x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any = 1, ceil: bool = False) -> Window | None:
     """None unless the kernels cover it, and it fits the image."""
     (tall, wide), (down, across), (above, before) = _pair(size), _pair(stride or size), _pair(padding)
     fits = (
         x.dim() == 4 and x.dtype == torch.float32 and x.shape[2] + 2 * above >= tall and x.shape[3] + 2 * before >= wide
     )
-    return Window(tall, wide, down, above, before) if fits and down == across and _pair(dilation) == (1, 1) else None
+    covered = fits and down == across and _pair(dilation) == (1, 1)
+    return Window(tall, wide, down, above, before, ceil) if covered else None
 
 
 class InLanes(dropout.Masked):
     """Serves one forward pass. `uncovered` gains the name of each call that took maps out of the kernels."""
 
     def __init__(self, key: Tensor, uncovered: set[str]) -> None:
-        super().__init__(dropout.keyed(key))
+        super().__init__(dropout.keyed(key), channels_last=True)
         self._key, self._uncovered = key, uncovered
 
     def _call(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -61,7 +63,8 @@ class InLanes(dropout.Masked):
                 return result
             if name not in _RESHAPING:
                 self._uncovered.add(name)
-        return func(*ordinary(args), **{key: ordinary(value) for key, value in kwargs.items()})
+        given = partial(ordinary, channels_last=name not in _RESHAPING)
+        return func(*given(args), **{key: given(value) for key, value in kwargs.items()})
 
     def _drop(self, x: Tensor, shape: tuple[int, ...], rate: float, inplace: bool = False) -> Tensor:
         own, count = values_of(x), int(np.prod(shape[1:]))
@@ -81,7 +84,9 @@ class InLanes(dropout.Masked):
 def _pointwise(func: Any, name: str, x: Tensor, /, *others: Any, **options: Any) -> Tensor | None:
     in_place, own = name.endswith("_") or options.pop("inplace", False), values_of(x)
     tensors = [other for other in (*others, *options.values()) if isinstance(other, Tensor)]
-    if not own or (in_place and own.images is not None) or any(not values_of(t) or len(t) != len(x) for t in tensors):
+    if not own or (in_place and own.images is not None):
+        return None
+    if any(other.dim() != 4 or len(other) != len(x) or other.dtype != x.dtype for other in tensors):
         return None
     if name == "contiguous":
         return x
@@ -158,7 +163,7 @@ def _max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Tensor | None:
-    window = None if ceil_mode or return_indices else _window(x, kernel_size, stride, padding, dilation)
+    window = None if return_indices else _window(x, kernel_size, stride, padding, dilation, ceil_mode)
     if not window:
         return None
     if (pending := pending_of(x)) and pending.can_pool_first:
@@ -175,10 +180,13 @@ def _avg_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor | None:
-    if ceil_mode or not count_include_pad or not (window := _window(x, kernel_size, stride, padding)):
+    if not (window := _window(x, kernel_size, stride, padding, ceil=ceil_mode)):
         return None
-    filters = torch.full((window.tall, window.wide, x.shape[1]), 1 / (divisor_override or window.tall * window.wide))
-    return stand_in(functions.Depthwise.apply(maps_of(x), filters, window), x)
+    sums = functions.Depthwise.apply(maps_of(x), torch.ones(window.tall, window.wide, x.shape[1]), window)
+    # Torch's own pooling of ones, with and without a divisor, tells what it divides each window by.
+    pool = partial(functional.avg_pool2d, torch.ones(1, *x.shape[2:]), kernel_size, stride, padding, ceil_mode)
+    factors = pool(count_include_pad, divisor_override) / pool(count_include_pad, 1)
+    return stand_in(sums * factors[..., None, None], x)
 
 
 def _adaptive_avg_pool(x: Tensor, output_size: Any) -> Tensor | None:

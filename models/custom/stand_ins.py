@@ -63,10 +63,11 @@ class Values:
             self._maps, self._version = functions.FromImages.apply(self.images), torch_internals.version(self.images)
         return self._maps
 
-    def as_images(self) -> Tensor:
+    def as_images(self, channels_last: bool) -> Tensor:
+        """In the layout that was asked for first."""
         if self.images is None:
             with torch.set_grad_enabled(self._learning):
-                self.images = functions.ToImages.apply(self.as_maps(), self._samples)
+                self.images = functions.ToImages.apply(self.as_maps(), self._samples, channels_last)
             self._version = torch_internals.version(self.images)
         return self.images
 
@@ -83,10 +84,10 @@ def maps_of(x: Tensor) -> Tensor:
     return own.as_maps() if (own := values_of(x)) else functions.FromImages.apply(x)
 
 
-def ordinary(value: Any) -> Any:
+def ordinary(value: Any, channels_last: bool) -> Any:
     if type(value) in (list, tuple):
-        return type(value)(map(ordinary, value))
-    return own.as_images() if (own := values_of(value)) else value
+        return type(value)(ordinary(item, channels_last) for item in value)
+    return own.as_images(channels_last) if (own := values_of(value)) else value
 
 
 def stand_in(maps: Tensor | Pending, like: Tensor, in_place: bool = False) -> Tensor:

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from paceline.models.custom import dropout
 from paceline.models.engines.padding import resized, shapes_of
 from paceline.models.engines.reference import trainable
+from paceline.models.torch_internals import load_state
 
 
 def fits_inside(narrow: nn.Module, wide: nn.Module, x: Tensor) -> bool:
@@ -16,7 +17,7 @@ def fits_inside(narrow: nn.Module, wide: nn.Module, x: Tensor) -> bool:
         return False
     for weight in trainable(narrow).values():  # one that starts at 0 could hide a difference
         weight.data.normal_(0, weight[0].numel() ** -0.5 if weight.dim() else 1, generator=generator)
-    wide.load_state_dict(resized(narrow.state_dict(), wider))
+    load_state(wide, resized(narrow.state_dict(), wider))
     results = []
     for module in (narrow, wide):
         with torch.enable_grad(), dropout.Masked(dropout.keyed(key)):

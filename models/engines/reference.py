@@ -12,6 +12,7 @@ from paceline.models.engine import OPTIMIZER, Batch, Engine, Memory, State
 from paceline.models.engines.stack import Stack
 from paceline.models.model import Model
 from paceline.models.params import Params
+from paceline.models.torch_internals import load_state
 
 
 def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -39,8 +40,13 @@ class ReferenceEngine(Engine):
     def __init__(self, model: Model[Any], params: Params, schema: Schema, slots: int, device: torch.device) -> None:
         self._model, self._schema, self._slots, self._device = model, schema, slots, device
         # Where this is the last resort, and what the other engines are checked against, it uses no Triton.
-        self._stack = Stack(trainable(model.build(params, schema)), params.optimizer, slots, device, self.capturable)
+        template = self._laid_out(trainable(model.build(params, schema)))
+        self._stack = Stack(template, params.optimizer, slots, device, self.capturable)
         self._modules: dict[int, nn.Module] = {}
+
+    def _laid_out(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """In the memory layouts that this engine keeps them in."""
+        return weights
 
     def load(self, slot: int, params: Params, state: State) -> None:
         self._stack.load(slot, params, state)
@@ -48,7 +54,7 @@ class ReferenceEngine(Engine):
 
     def _restore(self, params: Params, state: State) -> nn.Module:
         module = self._model.build(params, self._schema)
-        module.load_state_dict({name: tensor for name, tensor in state.items() if not name.startswith(OPTIMIZER)})
+        load_state(module, {name: tensor for name, tensor in state.items() if not name.startswith(OPTIMIZER)})
         return module
 
     def _bind(self, slot: int, module: nn.Module) -> nn.Module:

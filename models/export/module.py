@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline.models.engine import State
+from paceline.models.torch_internals import load_state
 from paceline.models.training import heads, svm
 from paceline.models.training.ensembles import mean_outputs
 from paceline.models.training.subsets import Scaling
@@ -27,7 +28,7 @@ class Member(nn.Module):
             for part in ("shift", "scale"):
                 self.register_buffer(f"{name}_{part}", state.pop(prefix + part, None))
         self.register_buffer("svm", state.pop(heads.SVM, None))
-        network.load_state_dict(state)
+        load_state(network, state)
         self.network = network
 
     def forward(self, x: Tensor, with_head: bool = True) -> Tensor:

@@ -32,22 +32,23 @@ def _array(tensor: Tensor) -> np.ndarray:
 class FromImages(Function):
     @staticmethod
     def forward(ctx: Any, images: Tensor) -> Tensor:
-        ctx.samples = len(images)
-        return _tensor(maps.from_images(_array(images)))
+        array = images.detach().numpy()
+        ctx.layout = len(images), maps.is_channels_last(array)
+        return _tensor(maps.from_images(array))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        return _tensor(maps.to_images(_array(grads[0]), ctx.samples))
+        return _tensor(maps.to_images(_array(grads[0]), *ctx.layout))
 
 
 class ToImages(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, samples: int) -> Tensor:
-        return _tensor(maps.to_images(_array(x), samples))
+    def forward(ctx: Any, x: Tensor, samples: int, channels_last: bool) -> Tensor:
+        return _tensor(maps.to_images(_array(x), samples, channels_last))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        return _tensor(maps.from_images(_array(grads[0]))), None
+        return _tensor(maps.from_images(grads[0].numpy())), None, None
 
 
 class Convolve(Function):

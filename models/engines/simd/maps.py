@@ -36,14 +36,22 @@ def from_images(images: np.ndarray) -> np.ndarray:
     maps = empty(-(-samples // LANES), height, width, channels)
     if samples % LANES:
         maps[-1] = 0
-    _transpose(np.ascontiguousarray(images), maps, True)
+    _convert(images if is_channels_last(images) else np.ascontiguousarray(images), maps, True)
     return maps
 
 
-def to_images(maps: np.ndarray, samples: int) -> np.ndarray:
-    images = np.empty((samples, maps.shape[3], *maps.shape[1:3]), np.float32)
-    _transpose(images, maps, False)
+def to_images(maps: np.ndarray, samples: int, channels_last: bool) -> np.ndarray:
+    _, height, width, channels, _ = maps.shape
+    if channels_last:
+        images = np.empty((samples, height, width, channels), np.float32).transpose(0, 3, 1, 2)
+    else:
+        images = np.empty((samples, channels, height, width), np.float32)
+    _convert(images, maps, False)
     return images
+
+
+def is_channels_last(images: np.ndarray) -> bool:
+    return images.transpose(0, 2, 3, 1).flags.c_contiguous
 
 
 def to_rows(maps: np.ndarray, samples: int) -> np.ndarray:
@@ -56,13 +64,18 @@ def real_lanes(samples: int) -> np.ndarray:
     return (np.arange(samples + -samples % LANES) < samples).astype(np.float32).reshape(-1, LANES)
 
 
+def _convert(images: np.ndarray, maps: np.ndarray, into_maps: bool) -> None:
+    """Channels-last images have the maps' own order, and count as one long plane."""
+    planes = images.transpose(0, 2, 3, 1)[:, None] if is_channels_last(images) else images
+    planes = planes.reshape(*planes.shape[:2], -1)
+    _transpose(planes, maps.reshape(len(maps), -1, planes.shape[1], LANES), into_maps)
+
+
 @kernel
-def _transpose(images: np.ndarray, maps: np.ndarray, into_maps: bool) -> None:
+def _transpose(planes: np.ndarray, pixels: np.ndarray, into_maps: bool) -> None:
     """Whole squares of samples and pixels are turned in registers, and what is left over value by value."""
-    samples, channels, height, width = images.shape
-    area = height * width
-    planes, pixels = images.reshape(samples, channels, area), maps.reshape(len(maps), area, channels, LANES)
-    for block in range(len(maps)):
+    samples, channels, area = planes.shape
+    for block in range(len(pixels)):
         lanes = min(LANES, samples - block * LANES)
         squared = area - area % LANES if lanes == LANES else 0
         for first in range(0, squared, LANES):

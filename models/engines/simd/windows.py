@@ -20,16 +20,20 @@ class Window(NamedTuple):
     stride: int
     above: int = 0  # padding, as on the opposite side
     before: int = 0
+    ceil: bool = False  # a last window may run past the padding, as with torch's `ceil_mode`
 
     def output(self, x: np.ndarray, channels: int | None = None) -> np.ndarray:
-        rows = (x.shape[1] + 2 * self.above - self.tall) // self.stride + 1
-        columns = (x.shape[2] + 2 * self.before - self.wide) // self.stride + 1
+        rows, columns = self._count(x.shape[1], self.tall, self.above), self._count(x.shape[2], self.wide, self.before)
         return maps.empty(len(x), rows, columns, channels or x.shape[3])
+
+    def _count(self, side: int, reach: int, padding: int) -> int:
+        steps, rest = divmod(side + 2 * padding - reach, self.stride)
+        return steps + 1 + (self.ceil and rest > 0 and (steps + 1) * self.stride < side + padding)
 
 
 def max_pool(x: np.ndarray, window: Window, norm: np.ndarray = NO_NORM) -> np.ndarray:
     """Given batch norm's table, it takes the values that will be the largest after that. No scale may be 0."""
-    launch(_max_pool, x, *window, norm, NO_LANES, pooled := window.output(x), NO_MAPS, NO_MAPS)
+    launch(_max_pool, x, *window[:5], norm, NO_LANES, pooled := window.output(x), NO_MAPS, NO_MAPS)
     return pooled
 
 
@@ -42,13 +46,13 @@ def max_pool_backward(
     real: np.ndarray = NO_LANES,
 ) -> np.ndarray:
     """With `norm`, the gradient is that of the normalised values, and goes back through batch norm too."""
-    launch(_max_pool, x, *window, norm, real, pooled, grad_pooled, grad_x := maps.empty(*x.shape[:4]))
+    launch(_max_pool, x, *window[:5], norm, real, pooled, grad_pooled, grad_x := maps.empty(*x.shape[:4]))
     return grad_x
 
 
 def depthwise(x: np.ndarray, window: Window, filters: np.ndarray) -> np.ndarray:
     """`filters` are [height, width, channels]."""
-    launch(_depthwise, x, *window, filters, z := window.output(x), NO_MAPS, NO_MAPS)
+    launch(_depthwise, x, *window[:5], filters, z := window.output(x), NO_MAPS, NO_MAPS)
     return z
 
 
@@ -57,14 +61,8 @@ def depthwise_backward(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The gradients of x and of the filters."""
     grad_x, grad_filters = maps.empty(*x.shape[:4]), np.zeros((len(x), *filters.shape, LANES), np.float32)
-    launch(_depthwise, x, *window, filters, grad_z, grad_x, grad_filters)
+    launch(_depthwise, x, *window[:5], filters, grad_z, grad_x, grad_filters)
     return grad_x, grad_filters.sum((0, 4))
-
-
-@inlined
-def _clear(grad_x: np.ndarray, block: int) -> None:
-    for at in range(grad_x.shape[1] * grad_x.shape[2] * grad_x.shape[3]):
-        store(grad_x, (block, 0, 0, at), full(0))
 
 
 @kernel
@@ -156,7 +154,8 @@ def _depthwise(
     blocks, height, width, channels, _ = x.shape
     for index in prange(blocks):
         block = np.int64(index)
-        _clear(grad_x, block)
+        for element in range(height * width * channels if len(grad_x) else 0):
+            store(grad_x, (block, 0, 0, element), full(0))
         for row in range(z.shape[1]):
             top = row * stride - above
             for column in range(z.shape[2]):

@@ -38,6 +38,12 @@ class Fields(Casting):
     def forward(self, x):
         return namedtuple("Outputs", ["hidden", "logits"])(x, self.inner(x))
 
+class Versioned(Casting):
+    _version = 2
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        assert metadata.get("version") == 2, "as torchvision's MNASNet does"
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
 def plain(shape, classes):
     return nn.Sequential(nn.Flatten(), nn.LazyLinear(classes))
 
@@ -70,7 +76,9 @@ def trained(model, x, folder, **options):
     return cohort, Predictor.load(folder)
 
 
-@pytest.mark.parametrize(("name", "normalise"), [("tokens", None), ("tokens", "none"), ("Casting", None)])
+@pytest.mark.parametrize(
+    ("name", "normalise"), [("tokens", None), ("tokens", "none"), ("Casting", None), ("Versioned", None)]
+)
 def test_embedding_gets_its_tokens_in_checks_training_and_prediction(find, tmp_path, name, normalise):
     cohort, predictor = trained(find(name), TOKENS, tmp_path / "model", normalise=normalise)
     assert cohort.engine.name == "stacked" and np.array_equal(predictor.predict(TOKENS), LABELS)

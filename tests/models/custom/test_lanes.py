@@ -67,6 +67,19 @@ def test_winograd_convolution_of_any_shape(samples, channels, image, padding):
         assert_as_plain(nn.Conv2d(*channels, 3, padding=padding), (samples, channels[0], *image))
 
 
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(pair(4, 9), pair(1, 4), st.integers(1, 4), pair(0, 2), st.booleans(), st.sampled_from([None, False, True]))
+def test_pooling_of_any_shape(image, size, stride, padding, ceil, counts_padding):
+    assume(all(2 * pad <= reach for pad, reach in zip(padding, size, strict=True)))
+    torch.manual_seed(0)
+    window = size, stride, padding
+    if counts_padding is None:
+        pool = nn.MaxPool2d(*window, ceil_mode=ceil)
+    else:
+        pool = nn.AvgPool2d(*window, ceil, counts_padding)
+    assert not assert_as_plain(nn.Sequential(nn.Conv2d(1, 2, 1), pool), (3, 1, *image))
+
+
 class After(nn.Module):
     def __init__(self, call):
         super().__init__()
@@ -112,6 +125,8 @@ CALLS = {
     "average": (lambda net, h: F.adaptive_avg_pool2d(F.avg_pool2d(h, (3, 2), 1, (1, 0)), (3, 2)), set()),
     "dropout": (lambda net, h: F.dropout2d(F.dropout(F.dropout(h, 0), 0.3), 0.4), set()),
     "gated": (lambda net, h: torch.cat([F.gelu(h), h * F.adaptive_avg_pool2d(h, 1).sigmoid()], 1), set()),
+    "gated by rows": (lambda net, h: h * h.mean((2, 3))[..., None, None] * torch.ones_like(h[:, :1]), {"__getitem__"}),
+    "permuted": (lambda net, h: h.permute(0, 2, 3, 1).softmax(3).permute(0, 3, 1, 2).view(h.shape), {"permute"}),
     "in place": (changed_in_place, set()),
     "aliased": (aliased, set()),
     "other": (lambda net, h: F.max_pool2d(F.group_norm(h, 2), 4, ceil_mode=True) + h.mean(), {"group_norm"}),
