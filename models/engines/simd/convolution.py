@@ -3,12 +3,15 @@
 Filters are [maps, height, width, channels], and padding is (above, before).
 """
 
+from functools import reduce
 from itertools import product
+from operator import iadd
 
 import numpy as np
 
 from paceline.models.engines.simd import direct, maps, winograd
-from paceline.models.engines.simd.compiling import launch
+from paceline.models.engines.simd.compiling import kernel, launch
+from paceline.models.engines.simd.lanes import LANES
 from paceline.models.engines.simd.maps import NO_MAPS, NO_SUMS
 from paceline.models.engines.simd.products import MAPS, TAPS
 
@@ -26,6 +29,21 @@ def _suits_winograd(shape: tuple[int, ...], z: np.ndarray, stride: int) -> bool:
     return (tall, wide, stride) == (3, 3, 1) and cost < (3 * rows - 1) * (3 * columns - 1) * count * channels
 
 
+def _contiguous(filters: np.ndarray) -> np.ndarray:
+    return filters if filters.flags.c_contiguous else _copy(filters)
+
+
+@kernel
+def _copy(filters: np.ndarray) -> np.ndarray:
+    """A few columns at a time. NumPy would read a new line of the cache for every value of a transposed filter."""
+    out = np.empty(filters.shape, np.float32)
+    for first in range(0, filters.shape[3], LANES):
+        for i, j, k in np.ndindex(filters.shape[:3]):
+            for column in range(first, min(first + LANES, filters.shape[3])):
+                out[i, j, k, column] = filters[i, j, k, column]
+    return out
+
+
 def convolve(
     x: np.ndarray,
     filters: np.ndarray,
@@ -39,10 +57,10 @@ def convolve(
     """Fills z, with a `bias` or an `addend`. `sums` [blocks, maps, 2, LANES] gets those of z and z² before it."""
     sums.fill(0)
     if _suits_winograd(filters.shape, z, stride):
-        transformed = winograd.FILTER_TRANSFORM @ filters.transpose(1, 2, 0, 3).reshape(9, -1)
+        transformed = winograd.FILTER_TRANSFORM @ _contiguous(filters.transpose(1, 2, 0, 3)).reshape(9, -1)
         launch(winograd.convolve, x, transformed.reshape(36, len(filters), -1), *padding, z, bias, addend, sums)
     else:
-        launch(direct.convolve, x, np.ascontiguousarray(filters), stride, *padding, z, bias, addend, sums)
+        launch(direct.convolve, x, _contiguous(filters), stride, *padding, z, bias, addend, sums)
     return z
 
 
@@ -78,9 +96,9 @@ def filter_gradient(
     if _suits_winograd(shape, grad_z, stride):
         parts = np.zeros((shares, 36, room, channels + -channels % TAPS), np.float32)
         launch(winograd.add_filter_gradient, x, grad_z, *padding, parts)
-        total = winograd.FILTER_TRANSFORM.T @ parts.sum(0).reshape(36, -1)
+        total = winograd.FILTER_TRANSFORM.T @ reduce(iadd, parts).reshape(36, -1)
         return total.reshape(3, 3, room, -1)[:, :, :count, :channels].transpose(2, 0, 1, 3)
     taps = tall * wide * channels
     parts = np.zeros((shares, room, taps + -taps % TAPS), np.float32)
     launch(direct.add_filter_gradient, x, grad_z, tall, wide, stride, *padding, parts)
-    return parts.sum(0)[:count, :taps].reshape(shape)
+    return reduce(iadd, parts)[:count, :taps].reshape(shape)
