@@ -4,6 +4,7 @@ A convolution gives the module a stand-in, which has the right shape and carries
 kernels cover go from maps to maps. Any other gets an ordinary tensor and runs in PyTorch.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -67,7 +68,7 @@ class InLanes(dropout.Masked):
         return func(*given(args), **{key: given(value) for key, value in kwargs.items()})
 
     def _drop(self, x: Tensor, shape: tuple[int, ...], rate: float, inplace: bool = False) -> Tensor:
-        own, count = values_of(x), int(np.prod(shape[1:]))
+        own, count = values_of(x), math.prod(shape[1:])
         if not own or not 0 < rate < 1 or shape[1] != x.shape[1] or (inplace and own.images is not None):
             return super()._drop(x, shape, rate, inplace)
         keep, key = 1 - np.float32(rate), masks.derive(self._key.numpy()[None], next(self._numbers))

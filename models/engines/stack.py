@@ -101,7 +101,7 @@ class Stack:
         """One optimizer step from `grads`, which it may overwrite, with the elastic net: λ1·‖w‖₁ + λ2·‖w‖²."""
         square = self.moments["square"][rows] if "square" in self.moments else None
         buffers = [self.values[rows], self.grads[rows], self.moments["velocity"][rows], square]
-        lambda1, lambda2, decay, momentum = self._settings[:, rows]
+        lambda1, lambda2, decay, momentum = self._settings[:, rows].unbind()
         eta, correction, rate = batch.eta[rows, None], None, None
         if square is not None:  # Adam's corrections for moments that start at zero
             count = batch.step[rows, None] + 1.0

@@ -29,10 +29,13 @@ class Died(InputError):
 
 
 class UserProcess:
-    """It starts at the first call, and again after it has died. Setting `stop` raises `KeyboardInterrupt` in a call."""
+    """It starts at the first call, and again after it has died. Setting `stop` raises `KeyboardInterrupt` in a call.
 
-    def __init__(self, stop: threading.Event | None = None) -> None:
-        self._stop, self._stall = stop or threading.Event(), stall_seconds()
+    This process runs `meanwhile` during each call. The first takes seconds, for its imports.
+    """
+
+    def __init__(self, stop: threading.Event | None = None, meanwhile: Callable[[], object] = lambda: None) -> None:
+        self._stop, self._stall, self._meanwhile = stop or threading.Event(), stall_seconds(), meanwhile
         self._child: tuple[subprocess.Popen[bytes], Connection, Path] | None = None
 
     def call[T](self, function: Callable[..., T], *arguments: Any) -> T:
@@ -41,6 +44,7 @@ class UserProcess:
         child, line, record = self._child = self._child or self._start()
         try:
             line.send((function, arguments))
+            self._meanwhile()
             held = 0.0  # seconds for which its watchdog has been unable to run
             while not line.poll(POLL) and child.poll() is None and held < FIRST * self._stall:
                 if self._stop.is_set():

@@ -5,6 +5,8 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +61,8 @@ def run(
         folder = folder or own_folder
     folder = Path(folder or Path.cwd())
     spec, given = with_objects(spec, folder, model, data, train)
-    with closing(UserProcess(stop)) as process:
+    meanwhile = partial(import_module, "paceline.search.cluster." + ("local" if spec.train else "fleet"))
+    with closing(UserProcess(stop, meanwhile)) as process:
         problem, studies = check(spec, folder, process, given), Studies()
         with suppress(UnknownStudy):
             await_vacancy(studies.get(spec.name))

@@ -30,18 +30,19 @@ def _suits_winograd(shape: tuple[int, ...], z: np.ndarray, stride: int) -> bool:
 
 
 def _contiguous(filters: np.ndarray) -> np.ndarray:
-    return filters if filters.flags.c_contiguous else _copy(filters)
+    if filters.flags.c_contiguous:
+        return filters
+    _copy(filters, copy := np.empty(filters.shape, np.float32))
+    return copy
 
 
 @kernel
-def _copy(filters: np.ndarray) -> np.ndarray:
+def _copy(filters: np.ndarray, out: np.ndarray) -> None:
     """A few columns at a time. NumPy would read a new line of the cache for every value of a transposed filter."""
-    out = np.empty(filters.shape, np.float32)
     for first in range(0, filters.shape[3], LANES):
         for i, j, k in np.ndindex(filters.shape[:3]):
             for column in range(first, min(first + LANES, filters.shape[3])):
                 out[i, j, k, column] = filters[i, j, k, column]
-    return out
 
 
 def convolve(

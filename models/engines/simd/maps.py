@@ -1,5 +1,7 @@
 """Makes maps, and converts rows of samples to and from them."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from paceline.models.engines.simd.compiling import helper, inlined, kernel
@@ -59,8 +61,9 @@ def to_rows(maps: np.ndarray, samples: int) -> np.ndarray:
     return maps.transpose(0, 4, 1, 2, 3).reshape(len(maps) * LANES, -1)[:samples]
 
 
+@lru_cache(16)
 def real_lanes(samples: int) -> np.ndarray:
-    """[blocks, LANES]: 1 for each sample, and 0 for a spare lane."""
+    """[blocks, LANES]: 1 for each sample, and 0 for a spare lane. Callers share it, and leave it as it is."""
     return (np.arange(samples + -samples % LANES) < samples).astype(np.float32).reshape(-1, LANES)
 
 
