@@ -19,17 +19,27 @@ from paceline.models.errors import InputError
 
 # The first wins a tie: a comma also turns up in numbers and a space in names, and a lone column has decimal commas.
 DELIMITERS = ";\t|, "
+# A cell of a table that runs of spaces or tabs lay out, with those around it.
+ALIGNED = re.compile(r'(?:^[ \t]++)?((?:"[^"\n]*+"|[^ \t\n])++)[ \t]*+', re.MULTILINE)
 SAMPLE_SIZE = 2**15  # characters
 CHUNK = 2**23  # characters parsed at once
 
 
 def table(file: File, hints: Hints) -> Table:
-    delimiter, blocks = _delimiter(file, hints), file.blocks(SAMPLE_SIZE)
+    lines = [*islice((line for _, line in file.lines() if line.strip()), SAMPLE)]
+    delimiter = _delimiter(lines, hints)
+    aligned = delimiter in " \t" and _is_aligned(lines, delimiter)
+    delimiter = "\t" if aligned else delimiter
+
+    def read(size: int, first: int = 1) -> Iterator[tuple[int, str]]:
+        return ((number, _tabbed(text) if aligned else text) for number, text in file.blocks(size, first))
+
+    blocks = read(SAMPLE_SIZE)
     records = chain.from_iterable(_records(file, delimiter, *block, blocks) for block in blocks)
     grid = Grid(file.where, records, hints)
 
     def batches(columns: list[int]) -> Iterator[Batch]:
-        blocks = file.blocks(CHUNK * (1 + grid.width // 8000), grid.first)
+        blocks = read(CHUNK * (1 + grid.width // 8000), grid.first)
         for number, text in blocks:
             if parsed := _parse(text, delimiter, grid.width, columns):
                 grid.check_no_gap(number)
@@ -40,8 +50,23 @@ def table(file: File, hints: Hints) -> Table:
     return Table(file.where, grid.names, grid.width, batches, decimal="," if delimiter == ";" else ".", handmade=True)
 
 
-def _delimiter(file: File, hints: Hints) -> str:
-    lines = [*islice((line for _, line in file.lines() if line.strip()), SAMPLE)]
+def _tabbed(text: str) -> str:
+    return ALIGNED.sub("\\1\t", text).replace("\t\n", "\n")
+
+
+def _is_aligned(lines: list[str], delimiter: str) -> bool:
+    """Whether runs of white space part the cells, and two delimiters in a row do not stand for a blank."""
+    title = len(lines) // 6  # lines that may be one
+    if len({_tabbed(line).count("\t") for line in lines[title:]}) != 1:
+        return False
+    rows = [tuple(map(bool, next(csv.reader([line], delimiter=delimiter)))) for line in lines]
+    if len({*map(len, rows[title:])}) > 1:
+        return True
+    # Gaps that are the same in every row, and that no header gives a name.
+    return delimiter == " " and len({*rows[title:]}) == 1 and (True,) * len(rows[-1]) not in rows
+
+
+def _delimiter(lines: list[str], hints: Hints) -> str:
     if len(hints.header) == 1 and lines and lines[0].strip('" \n') == hints.header[0]:
         return ";"
     if all("\t" in line.strip() for line in lines):  # no text holds a tab in every row

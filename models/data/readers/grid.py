@@ -46,6 +46,12 @@ class Grid:
             raise InputError(f"{where} holds no rows")
         start, headed = _find_start([*sample.values()], hints)
         top, cells = [*sample.items()][start]
+        below = [*sample.values()][start + 1 :]
+        if headed and {*map(len, below)} == {len(cells) + 1}:
+            if not any(row[-1] for row in below):  # each ends in a delimiter
+                cells = [*cells, ""]
+            elif len({row[0] for row in below if not re.search(r"\d[.,]\d", row[0])}) == len(below):
+                cells = ["", *cells]  # each begins with its name, as R writes it
         limits.check(where, len(cells), limits.MAX_COLUMNS, "columns")
         self.names, self.width = tuple(cells) if headed else (), len(cells)
         self.first = following.get(top, limits.MAX_ROWS) if headed else top  # the number of the first row of data
@@ -108,6 +114,7 @@ def _find_start(rows: list[list[str]], hints: Hints) -> tuple[int, bool]:
         counting = len(numbers) > 1 and numbers == [str(number) for number in range(len(numbers))]
         if (
             filled == list(hints.header)
+            or _are_years(numbers)
             or (counting and len(numbers) == len(filled) > 3)
             or known.difference(*rows[index + 1 :])
         ):
@@ -119,6 +126,12 @@ def _find_start(rows: list[list[str]], hints: Hints) -> tuple[int, bool]:
             return index, True
         return min([index, *sparse]), False
     return header or 0, not _recurring(rows, header or 0)
+
+
+def _are_years(numbers: list[str]) -> bool:
+    """One after another, as they head a table with a column for each."""
+    first = int(numbers[0]) if len(numbers) > 3 and re.fullmatch(r"(18|19|20)\d\d", numbers[0]) else 0
+    return first > 0 and numbers == [str(year) for year in range(first, first + len(numbers))]
 
 
 def _recurring(rows: list[list[str]], index: int) -> set[str]:

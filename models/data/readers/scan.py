@@ -64,11 +64,11 @@ class Scan:
 
     def times(self, column: int) -> np.ndarray:
         """Numbers as they are, or dates as days. They stay float64, which tells seconds apart."""
-        from paceline.models.data.readers import kinds
+        from paceline.models.data.readers import dates, kinds
 
         if self.if_numbers(column) is not None:
             return self.numbers(column, blanks=False)
-        days = kinds.read(self._cells(column), Column("date", date_format=kinds.ISO), *self._places(column))
+        days = kinds.read(self._cells(column), Column("date", date_format=dates.ISO), *self._places(column))
         if (blank := np.isnan(days)).any():
             raise InputError(f"{self.locate(column)(int(blank.argmax()))}: the time is missing")
         return days

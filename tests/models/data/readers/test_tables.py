@@ -35,6 +35,10 @@ AS_SAVED = {
     "tabs": CLEAN.replace(",", "\t"),
     "mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "single spaces": CLEAN.replace(",", " "),
+    "aligned": "".join("{:>7}{:>8}  {:<6}\n".format(*line.split(",")) for line in CLEAN.splitlines()),
+    "aligned with tabs too": CLEAN.replace(",-", "\t\t-").replace(",a", "  \ta").replace(",", "\t"),
+    "R's write.table": '"size" "depth" "label"\n' + "".join(indexed("").replace(",", " ").splitlines(True)[1:]),
+    "delimiter after each row": "size,depth,label\n" + ROWS.replace("\n", ",\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "no last newline": CLEAN.strip(),
     "blank rows": "\n" + CLEAN.replace("a\n", "a\n\n,,\n  \n"),
@@ -79,6 +83,7 @@ def test_table_without_a_header_needs_the_labels_place(table):
         (CLEAN.replace("3.25", "1e99"), "row 5, column 'size': 1e.99 is too large"),
         ("Title\n\n" + CLEAN.replace("-3", "deep"), "row 7, column 'depth': 'deep' is not a plain number"),
         (CLEAN.replace("-3,b", "-3"), "row 5: 2 cells"),
+        (CLEAN.replace("depth,", ""), "row 2: 3 cells"),
         (CLEAN.replace("-7,b", "-7,b,1"), "row 9: 4 cells"),
         (CLEAN.replace("-3,b", '-3,"b'), "row 5: a quotation mark"),
         (CLEAN.replace("-3,b", "-3,c"), "row 5: class 'c' has 1 of the 3"),
@@ -121,6 +126,25 @@ def test_columns_are_matched_by_name_between_files(tmp_path, table):
     assert read_inputs(table("2,1\n4,3\n"), dataset.schema).tolist() == [[2, 1], [4, 3]]
     with pytest.raises(InputError, match=r"lacks .* 'depth'"):
         read_inputs(table("size,width\n1,2\n"), dataset.schema)
+
+
+@pytest.mark.parametrize("delimiter", " \t")
+@pytest.mark.parametrize("blanks", [(1, None, None), (0, 1)])
+def test_two_delimiters_in_a_row_are_a_blank_where_the_rows_have_one_width(table, delimiter, blanks):
+    rows = [[row + 0.25, -row, row % 5 + 0.5, "a b" if row % 2 else "c d"] for row in range(24)]
+    rows = [
+        [None if place == blanks[n % len(blanks)] else cell for place, cell in enumerate(row)]
+        for n, row in enumerate(rows)
+    ]
+    frame = pd.DataFrame(rows, columns=["size", "depth", "age", "label"])
+    expected = loaded(table(frame.to_csv(index=False))).fingerprint
+    assert loaded(table(frame.to_csv(index=False, sep=delimiter))).fingerprint == expected
+
+
+def test_years_head_a_table_with_a_column_for_each(table):
+    rows = "".join(f"{'ab'[row % 2]},{row}.5,{-row},{row % 3},{row}.25\n" for row in range(8))
+    dataset = loaded(table("kind,2001,2002,2003,2004\n" + rows), label="2004", task="regression")
+    assert dataset.schema.columns == ("kind", "2001", "2002", "2003")
 
 
 def test_header_of_numbers_is_not_predicted_on(table):
