@@ -27,7 +27,7 @@ MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))  # those that torch itself give
 def prepare(gpu: bool, threads: int | None = None) -> torch.device:
     if threads:
         torch.set_num_threads(threads)
-        threadpool_limits(threads, "blas")  # NumPy's threads would spin on the other workers' cores
+    threadpool_limits(torch.get_num_threads(), "blas")  # NumPy's threads would spin on the other workers' cores
     if platform.libc_ver()[0] == "glibc":
         # By default each step's activations go back to the kernel, and fault in again page by page in the next.
         libc = ctypes.CDLL(None)

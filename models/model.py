@@ -39,7 +39,7 @@ class Model[P: Params](ABC):
     scaling: Literal["standard", "unit"] = "standard"  # inputs get mean 0 and sd 1, or the range 0 to 1
     metrics: tuple[str, ...] = METRICS  # what an objective or a constraint can name
     fingerprint: str = ""  # a hash of the user's source, if the model has any
-    ranged: frozenset[str] = frozenset()  # the parameters that a worker's trials draw from a range
+    ranged: frozenset[str] = frozenset()  # the parameters that may be padded
     pads_on_cpu = False  # there, the padding's arithmetic usually costs more than lock-step saves
 
     @abstractmethod
@@ -76,6 +76,10 @@ class Model[P: Params](ABC):
     def size(self, params: P, schema: Schema) -> int:
         """The number of parameters."""
         return sum(weight.numel() for weight in self.build(params, schema).parameters())
+
+    def expect_ranges(self, names: Iterable[str], device: torch.device) -> None:
+        """Trials will draw these parameters from ranges, so that few would share a cohort unless they are `padded`."""
+        self.ranged = frozenset(names if device.type == "cuda" or self.pads_on_cpu else ())
 
     def padded(self, params: P, schema: Schema) -> P | None:
         """Wider settings that hold this network unchanged (see `padding`), if it is to share a cohort with others."""

@@ -62,8 +62,7 @@ class Training:
         name: str = "",
     ) -> None:
         self._spec, self._model, self._schema, self._store = spec, model, dataset.schema, store
-        if device.type == "cuda" or model.pads_on_cpu:
-            model.ranged = frozenset(name for name, domain in spec.params.items() if isinstance(domain, Range))
+        model.expect_ranges((name for name, domain in spec.params.items() if isinstance(domain, Range)), device)
         self._checkpoints = store and store / "checkpoints"
         data = DeviceData(dataset, model.scaling, device, store and store / "shared")
         self._pool = Pool(

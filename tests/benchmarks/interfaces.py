@@ -65,7 +65,8 @@ def write_table(folder, rows):
 
 
 def with_a_table(folder, rows):
-    name, small = (file := write_table(folder, rows)).stem, ("--set", "budget={trials: 4}", "--set", "params.epochs=2")
+    name = (file := write_table(folder, rows)).stem
+    small = [f"--set={key}={json.dumps(value)}" for key, value in TABLE_SPEC.items()]
     timed("A table, 4 trials: `paceline run FILE`", command("run", file, "--label", "label", *small))
     spec = TABLE_SPEC | {"name": f"frame-{rows}", "data": {"label": "label"}}
     timed(

@@ -10,6 +10,7 @@ import torch
 from paceline.models import registry
 from paceline.models.custom import engines
 from paceline.models.data.dataset import Schema
+from paceline.models.device import without_denormals
 from paceline.models.engine import Batch
 from paceline.models.engines.graphs import Graph
 
@@ -33,6 +34,7 @@ def plain(model, params, schema, x, y, layout=torch.contiguous_format, wrap=lamb
     module, x = wrap(model.build(params, schema).to(x.device, memory_format=layout)), x.contiguous(memory_format=layout)
     optimizer = torch.optim.SGD(module.parameters(), params.eta, params.momentum, weight_decay=1e-4, fused=True)
 
+    @without_denormals()
     def step():
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(module(x), y).backward()
@@ -49,7 +51,7 @@ def lock_step(kind, slots, model, params, schema, x, y):
     batch = Batch(torch.stack([x] * slots), torch.stack([y] * slots), key * 0 + params.eta, key, key)
     if engine.capturable:
         return partial(Graph().run, lambda: engine.step(batch))
-    return lambda: engine.step(batch)
+    return without_denormals()(lambda: engine.step(batch))
 
 
 def main():

@@ -60,5 +60,6 @@ def _codes(text: pa.Array, column: Column) -> np.ndarray:
 
 
 def _category(text: pa.Array) -> pa.Array:
-    """A data frame turns whole numbers into reals once one of them is blank."""
+    """Accents and spaces are spelled one way. So are whole numbers, which a data frame with a blank makes reals."""
+    text = pc.replace_substring_regex(pc.utf8_normalize(text, "NFKC"), r"\s+", " ")
     return pc.replace_substring_regex(text, r"^(-?\d+)\.0+$", r"\1").fill_null("")

@@ -76,6 +76,15 @@ def test_any_spelling_and_order_gives_the_same_data(save, options):
     assert loaded(save(shuffled, **options)).fingerprint == loaded(save()).fingerprint
 
 
+def test_category_is_the_same_however_its_accents_and_spaces_are_typed(save):
+    table = TABLE.replace({"green": "vert foncé"})
+    schema = loaded(save(table)).schema
+    for typed in ("vert fonce\u0301", "vert\xa0foncé", "ｖｅｒｔ  foncé"):
+        np.testing.assert_array_equal(
+            read_inputs(save(TABLE.replace({"green": typed})), schema), conform(table, schema)
+        )
+
+
 def test_parquet_and_a_file_without_a_header_give_the_same_data(save, tmp_path):
     TABLE.astype({"colour": "category"}).to_parquet(tmp_path / "table.parquet")
     expected = loaded(save()).fingerprint
