@@ -1,10 +1,8 @@
 """Turns a spec that names a training function into that function and its space. The driver runs none of its code."""
 
-import ast
 import re
 import shlex
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, replace
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -14,6 +12,7 @@ from paceline.models.custom.code import Code
 from paceline.models.errors import InputError, nearest, one_line
 from paceline.search.checks.problem import versions
 from paceline.search.checks.reading import MEMORY
+from paceline.search.checks.script_settings import UNKNOWN, settings
 from paceline.search.checks.user_process import Died, UserProcess
 from paceline.search.spec.own_space import GROUP, OwnSpace, installed, own_space
 from paceline.search.spec.study_spec import Range, SpecError, StudySpec
@@ -48,6 +47,8 @@ class OwnProblem:
         if spec.params and not stop and (stop := _ending(spec, function, is_class)):
             reached = " or ".join(f"{name} {value:g}" for name, value in stop.items())
             notes.append(f"a trial is complete at {reached}; `stop` changes that")
+        elif spec.params and not stop and _stops(function):
+            notes.append("the script's own `stop` cannot be read; unless its trials end by themselves, set `stop`")
         notes += [
             f"params.{name} takes whole numbers; for fractions, write an end with a point, as {domain.low:.1f}"
             for name, domain in spec.params.items()
@@ -98,22 +99,13 @@ def _code_of_module(name: str, folder: Path | None) -> Code:
         raise InputError(f"train: cannot load {name}: {one_line(error)}") from None
 
 
-def _literals(function: Function, calls: set[str], keywords: set[str]) -> Iterator[Any]:
-    """What the script's own search is told, where that is written out."""
-    for _, source in function.files[:1]:
-        for call in ast.walk(ast.parse(source)):
-            if isinstance(call, ast.Call) and ast.unparse(call.func).rpartition(".")[2] in calls:
-                for keyword in call.keywords:
-                    with suppress(ValueError, TypeError):
-                        yield from [ast.literal_eval(keyword.value)] if keyword.arg in keywords else []
-
-
 def _check_direction(spec: StudySpec, function: Function) -> None:
     """A spec that forgets `maximize` would crown the worst trial."""
     calls = {"create_study", "TuneConfig", "run", "ASHAScheduler", "AsyncHyperBandScheduler"}
     said = {
         tuple(str(word).startswith("max") for word in (words if isinstance(words, list | tuple) else [words]))
-        for words in _literals(function, calls, {"direction", "directions", "mode"})
+        for words in settings(function, calls, {"direction", "directions", "mode"})
+        if words is not UNKNOWN
     }
     if "maximize" not in spec.model_fields_set and len(said) == 1 and len(theirs := said.pop()) == len(spec.objective):
         wanted = [name for name, more in zip(spec.objective, theirs, strict=True) if more]
@@ -122,14 +114,17 @@ def _check_direction(spec: StudySpec, function: Function) -> None:
             raise SpecError(("maximize", f"{cause}, or `maximize: []` if less is better"))
 
 
+def _stops(function: Function) -> list[Any]:
+    return [stop for stop in settings(function, {"RunConfig", "run"}, {"stop"}) if stop]
+
+
 def _ending(spec: StudySpec, function: Function, is_class: bool) -> dict[str, float]:
     """Many trainables go on until Tune stops them."""
-    stops = [*_literals(function, {"RunConfig", "run"}, {"stop"})]
-    if len(stops) == 1 and isinstance(stops[0], dict):
+    if len(stops := _stops(function)) == 1 and isinstance(stops[0], dict):
         return stops[0]
-    longest = [*_literals(function, {"ASHAScheduler", "AsyncHyperBandScheduler", "HyperBandScheduler"}, {"max_t"})]
-    units = {*_literals(function, {"ASHAScheduler", "AsyncHyperBandScheduler", "HyperBandScheduler"}, {"time_attr"})}
-    if len(longest) == 1 and len(units) <= 1:
+    schedulers = {"ASHAScheduler", "AsyncHyperBandScheduler", "HyperBandScheduler"}
+    longest, units = [*settings(function, schedulers, {"max_t"})], [*settings(function, schedulers, {"time_attr"})]
+    if len(longest) == 1 and len(units) <= 1 and UNKNOWN not in (*longest, *units):
         return {next(iter(units), "training_iteration"): longest[0]}
     if is_class and not function.mentions(SAYS_DONE):
         epochs = spec.params.get("epochs")

@@ -83,6 +83,11 @@ def test_tune_script_without_a_guard_starts_no_ray_and_keeps_its_parameters_and_
     assert [trial.curve for trial in run.trials] == [{"loss": [2, 2, 2]}]
 
 
+def test_stop_that_only_running_would_tell_is_named(tmp_path):
+    write(tmp_path, "def train(config): pass\ndef main(args): RunConfig(stop={'epoch': args.epochs})")
+    assert "own `stop` cannot be read" in checked(tmp_path, params={"x": 1}).notes[0]
+
+
 def test_relative_paths_read_the_project_and_write_the_trials_own_files(tmp_path):
     project = tmp_path / "project"
     for name, text in {"data/rows.txt": "1", "../above.txt": "2", "best.txt": "old", "log.txt": "a"}.items():
@@ -154,6 +159,9 @@ def test_bad_script_is_refused_with_the_cause(tmp_path, source, changes, message
         ("# until done", {"x": 1}, {"training_iteration": 100}),
         ("", {"epochs": 7}, {"training_iteration": 7}),
         ("result = {'done': True}", {"epochs": 7}, {}),
+        ("def main(quick): RunConfig(stop={'loss': 2 if quick else 50})", {"x": 1}, {"loss": 50}),
+        ("N = 9\nLIMIT = {'epoch': N}\ndef main(): RunConfig(stop=LIMIT)", {"x": 1}, {"epoch": 9}),
+        ("n = 9\ndef main(n): ASHAScheduler(max_t=n)", {"epochs": 7}, {"training_iteration": 7}),
         ("def main(): ASHAScheduler(max_t=30)", {"epochs": 7}, {"training_iteration": 30}),
     ],
 )
