@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from paceline.models.errors import InputError
 
 ISO = "ISO8601"
+ISO_START = re.compile(r"\d{4}[-/]\d\d($|[-/])|\d{8}t")
 LONGEST = 64  # characters of a date
 MONTHS = "january|february|march|april|may|june|july|august|september|october|november|december"
 WEEKDAYS = "monday|tuesday|wednesday|thursday|friday|saturday|sunday"
@@ -19,7 +20,8 @@ NAMES = {
     for names, codes in ((MONTHS, ("%B", "%b")), (WEEKDAYS, ("%A", "%a")))
     for size, code in zip((None, 3), codes, strict=True)
     for name in names.split("|")
-} | {"utc": "%Z", "gmt": "%Z", "z": "%z", "t": "T", "am": "%p", "pm": "%p"}
+} | {"am": "%p", "pm": "%p"}
+LITERALS = ("t", "z", "utc", "gmt")
 TIME = r"\d\d?:\d\d(?P<seconds>:\d\d(?P<fraction>\.\d+)?(?P<offset> ?[+-]\d\d:?\d\d\b)?)?"
 PART = re.compile(rf"(?P<time>{TIME})|\d+|(?P<word>[a-z]+)|[-/., ]+|(?P<other>.)", re.ASCII | re.DOTALL)
 # The orders in which people write a date. A year of two digits never comes first, and a lone month needs all four.
@@ -31,6 +33,8 @@ def find(text: pa.Array, where: str) -> tuple[str, np.ndarray] | None:
     """The format that reads all cells, and their days."""
     filled = text.drop_null()
     cells = [cell for cell in filled[:20].to_pylist() if len(cell) <= LONGEST]
+    if cells and ISO_START.match(cells[0]) and not unread(text, iso := days(text, ISO)).any():
+        return ISO, iso
     guesses = {guess for cell in cells for guess in _formats(cell)}
     likely = (guess for guess in sorted(guesses) if not np.isnan(days(filled[:500], guess)).any())
     readings = {guess: days(text, guess) for guess in likely}
@@ -54,11 +58,9 @@ def unread(text: pa.Array, found: np.ndarray) -> np.ndarray:
 
 def _formats(cell: str) -> Iterator[str]:
     """Those that the cell may be written in. pandas's own guess knows neither short years nor AM and PM."""
-    if re.match(r"\d{4}[-/]\d\d($|[-/])|\d{8}t", cell):
-        yield ISO
     parts = []
     for part in PART.finditer(cell):
-        if part["other"] or (part["word"] and part["word"] not in NAMES):
+        if part["other"] or (part["word"] and part["word"] not in (*NAMES, *LITERALS)):
             return
         if part["time"]:
             hours = "%I" if re.search("[ap]m", cell) else "%H"

@@ -59,7 +59,7 @@ def _is_aligned(lines: list[str], delimiter: str) -> bool:
     title = len(lines) // 6  # lines that may be one
     if len({_tabbed(line).count("\t") for line in lines[title:]}) != 1:
         return False
-    rows = [tuple(map(bool, next(csv.reader([line], delimiter=delimiter)))) for line in lines]
+    rows = [tuple(map(bool, re.sub('"[^"]*"', "_", line[:-1]).split(delimiter))) for line in lines]
     if len({*map(len, rows[title:])}) > 1:
         return True
     # Gaps that are the same in every row, and that no header gives a name.

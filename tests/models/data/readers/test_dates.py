@@ -9,6 +9,7 @@ TIMES = pd.Series(pd.date_range("2019-05-01", periods=300, freq="77h", tz="UTC")
 DAYS = "%b-%-d-%Y", "%d-%b-%y", "%d%b%Y", "%a, %d %b %Y", "%A, %B %-d, %Y", "%Y-%b-%d", "%b %-d, %y", "%Y.%m.%d"
 HOURS = "%Y%m%dT%H%M%S", "%-m/%-d/%Y %-I:%M %p", "%-m/%-d/%y %-H:%M", "%d.%m.%y %H:%M:%S.%f", "%d/%b/%Y %H:%M:%S %z"
 HOURS += "%a %b %d %H:%M:%S %Y", "%Y-%m-%d %H:%M:%S UTC", "%Y/%m/%d %I:%M%p", "%Y-%m-%dT%H:%M:%S%:z"
+HOURS += ("%Y-%m-%d %H:%M:%S %z UTC",)
 MONTHS = "%Y-%m", "%B %Y", "%m/%Y"
 
 
