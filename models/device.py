@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
 from paceline.models.errors import one_line
@@ -25,6 +24,8 @@ MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))  # those that torch itself give
 
 
 def prepare(gpu: bool, threads: int | None = None) -> torch.device:
+    from threadpoolctl import threadpool_limits  # an exported model does without it
+
     if threads:
         torch.set_num_threads(threads)
     threadpool_limits(torch.get_num_threads(), "blas")  # NumPy's threads would spin on the other workers' cores

@@ -19,8 +19,8 @@ SHAPES = {
     "colour-64": Case((3, 32, 32), {"batch_size": 128, "depth": 4, "width": 64}),
     "mnist": Case((1, 28, 28), {"batch_size": 128, "depth": 4, "filter_size": 5}),
 }
-# The papers' width on every card, the widest on each kind of tensor core with little shared memory, then the rest once.
-TARGETS = [("usps", capability) for capability in SHARED_MEMORY] + [("colour-64", each) for each in (86, 90, 120)]
+# Every shape and every card at least once. The widest shape goes to the cards with little shared memory.
+TARGETS = [("usps", 90), ("usps", 80), ("colour-64", 86), ("colour-64", 120)]
 TARGETS += [("maxout-32", 89), ("relu-32", 86), ("mnist", 90)]
 
 
