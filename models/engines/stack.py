@@ -141,9 +141,8 @@ def _update_kernel(device: torch.device) -> Callable[[list[Any], list[Any], int]
     try:
         update = import_module(f"paceline.models.engines.{'fused' if gpu else 'simd'}.update").update
         kernel = partial(update, beta2=BETA2, epsilon=EPSILON)
-        for adamw in (True, False):
+        for adamw in (False, True):
             ours, expected = start.clone(), start.clone()
-            settings[4] *= adamw  # only AdamW has a decoupled decay
             for call, buffers in ((kernel, ours), (_update, expected)):
                 call(
                     [*buffers] if adamw else [*buffers[:3], None],

@@ -123,7 +123,7 @@ def _ending(spec: StudySpec, function: Function, is_class: bool) -> dict[str, fl
     if len(stops := _stops(function)) == 1 and isinstance(stops[0], dict):
         return stops[0]
     schedulers = {"ASHAScheduler", "AsyncHyperBandScheduler", "HyperBandScheduler"}
-    longest, units = [*settings(function, schedulers, {"max_t"})], [*settings(function, schedulers, {"time_attr"})]
+    longest, units = [*settings(function, schedulers, {"max_t"})], {*settings(function, schedulers, {"time_attr"})}
     if len(longest) == 1 and len(units) <= 1 and UNKNOWN not in (*longest, *units):
         return {next(iter(units), "training_iteration"): longest[0]}
     if is_class and not function.mentions(SAYS_DONE):

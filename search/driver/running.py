@@ -61,8 +61,8 @@ def run(
         folder = folder or own_folder
     folder = Path(folder or Path.cwd())
     spec, given = with_objects(spec, folder, model, data, train)
-    meanwhile = partial(import_module, "paceline.search.cluster." + ("local" if spec.train else "fleet"))
-    with closing(UserProcess(stop, meanwhile)) as process:
+    import_ray = partial(import_module, "paceline.search.cluster.fleet")  # a training function may do without it
+    with closing(UserProcess(stop) if spec.train else UserProcess(stop, import_ray)) as process:
         problem, studies = check(spec, folder, process, given), Studies()
         with suppress(UnknownStudy):
             await_vacancy(studies.get(spec.name))

@@ -65,7 +65,7 @@ def convolve(
                         width * channels,
                     ),
                     filters,
-                    ((down * wide + across) * channels, 0, wide * channels, tall * wide * channels),
+                    ((down * wide + across) * channels, wide * channels, tall * wide * channels),
                     z,
                     (((block * rows + row) * columns + column) * maps, maps, maps),
                     (count, min(tall, height - top) - down, (min(wide, width - left) - across) * channels),

@@ -47,21 +47,21 @@ def _zeros(builder: Any, count: int, lanes: int) -> list[Any]:
 
 @intrinsic
 def weighted_sums(typing: Any, x: Any, xs: Any, w: Any, ws: Any, out: Any, outs: Any, counts: Any) -> Any:
-    """With xs = (x0, x_next, x_run), ws = (w0, w_next, w_run, w_map), outs = (out0, out_next, maps) and
+    """With xs = (x0, x_next, x_run), ws = (w0, w_run, w_map), outs = (out0, out_next, maps) and
     counts = (repeats, runs, span), for each n < repeats and each map m, summed over r < runs and i < span:
 
-    out[out0 + n·out_next + m] = Σ x[x0 + n·x_next + r·x_run + i] · w[w0 + n·w_next + m·w_map + r·w_run + i]
+    out[out0 + n·out_next + m] = Σ x[x0 + n·x_next + r·x_run + i] · w[w0 + m·w_map + r·w_run + i]
     """
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         x, xs, w, ws, out, (out0, out_next, maps), (repeats, runs, span) = _unpack(
             context, builder, signature, arguments
         )
-        (x0, x_next, x_run), (w0, w_next, w_run, w_map) = xs, ws
+        (x0, x_next, x_run), (w0, w_run, w_map) = xs, ws
 
         def sum_tile(count: int, first: Any, n: Any) -> None:
             sums = _zeros(builder, count, LANES)
-            filters = _at(builder, _at(builder, _at(builder, w, w0, 1), first, w_map), n, w_next)
+            filters = _at(builder, _at(builder, w, w0, 1), first, w_map)
             with cgutils.for_range(builder, runs) as run:
                 values = _at(
                     builder, x, builder.add(builder.add(x0, builder.mul(n, x_next)), builder.mul(run.index, x_run))

@@ -31,15 +31,17 @@ def _update(
         first, end = chunk * CHUNK, min((chunk + 1) * CHUNK, size)
         # Numba vectorises only a loop that counts from 0.
         value, grad, average = values[slot, first:end], grads[slot, first:end], velocity[slot, first:end]
-        for i in range(min(end, penalised) - first):
+        weights = min(end, penalised) - first
+        for i in range(weights):
             sign = (one if value[i] > zero else zero) - (one if value[i] < zero else zero)
             grad[i] += sign * lambda1 + (value[i] + value[i]) * lambda2
-            value[i] *= one - eta * decay
         if not len(square):
             for i in range(end - first):
                 average[i] = grad[i] + average[i] * momentum
                 value[i] -= average[i] * eta
             continue
+        for i in range(weights):
+            value[i] *= one - eta * decay
         power, inverse_correction, rate = square[slot, first:end], one / own[5], own[6]
         for i in range(end - first):
             average[i] += (grad[i] - average[i]) * (one - momentum)

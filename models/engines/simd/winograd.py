@@ -114,7 +114,7 @@ def convolve(
                     fetch(z, ahead, share)
                     fetch(addend, ahead, share)
                     ahead += share
-                    own = k * maps * channels, 0, 0, channels
+                    own = k * maps * channels, 0, channels
                     weighted_sums(
                         inputs, (k * ins, 0, 0), filters, own, products, (k * outs, 0, maps), (1, 1, channels)
                     )
