@@ -15,6 +15,8 @@ from paceline.search.studies import Studies, UnknownStudy
 from paceline.search.tracking import tracking_uri
 
 PACELINE = [sys.executable, "-m", "paceline"]
+# Each worker takes seconds to start, and on a busy machine its threads would wait for one another.
+ONE_WORKER = {"workers": 1, "threads": 1, "device": "cpu"}
 
 
 def tiny_spec(params=(), **changes):

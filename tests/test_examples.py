@@ -11,7 +11,7 @@ from sklearn.datasets import load_digits, load_wine
 
 from paceline.search import load
 from paceline.search.spec.parsing import read_content
-from tests.processes import paceline
+from tests.processes import ONE_WORKER, paceline
 from tests.search.own.local import Local
 
 ROOT = Path(__file__).parents[1]
@@ -30,7 +30,7 @@ def test_guide_quotes_the_example_as_it_is():
 def test_guides_study_runs_and_its_winner_predicts_without_the_source(tmp_path):
     project = (ROOT / "examples").copy(tmp_path / "project")
     changes = "budget.trials=4", "params.epochs=4", "confirm={top: 1, seeds: 2}", "objective=top2", "maximize=[top2]"
-    options = [f"--set={change}" for change in (*changes, "resources.workers=1")]
+    options = [f"--set={change}" for change in (*changes, f"resources={ONE_WORKER}")]
     study = json.loads(paceline("run", "project/study.yaml", "--json", *options, cwd=tmp_path).stdout)
     assert (study["state"], study["counts"]["failed"]) == ("finished", 0)
     assert "stacked" in study["engine"]

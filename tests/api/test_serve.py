@@ -26,7 +26,7 @@ from paceline.models.errors import InputError
 from paceline.search.studies import Studies
 from tests.api import made_up
 from tests.api.served import Served, chromium, drop_file, read_events, sign_in
-from tests.processes import until
+from tests.processes import ONE_WORKER, until
 
 cluster, browsing = pytest.mark.cluster, pytest.mark.needs_program("chromium")
 expect.set_options(timeout=60_000)
@@ -37,7 +37,7 @@ TINY = {
     "pruner": "none",
     "budget": {"trials": 3},
     "confirm": {"top": 1, "seeds": 2},
-    "resources": {"device": "cpu", "workers": 1, "threads": 1},
+    "resources": ONE_WORKER,
 }
 ENDLESS = TINY | {"budget": {"trials": 50_000}, "sampler": "random", "confirm": None}
 HOG = ENDLESS | {"name": "hog", "resources": {"device": "cpu", "workers": 1, "threads": min(get_num_cpus(), 255)}}

@@ -27,12 +27,14 @@ pytestmark = [
 expect.set_options(timeout=60_000)
 
 SETTINGS = {name: secrets.token_hex(24) for name in SECRETS} | {"WORKER_CPUS": "1", "MLFLOW_PORT": "5001"}
-TRIALS, EPOCHS = 8, 12
+TRIALS, EPOCHS = 8, 100
 SPEC = {
     "name": "spread",
     "data": "digits",
-    "params": {"eta": {"low": 0.02, "high": 0.1, "log": True}, "depth": 4, "width": 4, "epochs": EPOCHS},
+    "model": "mlp",  # each new node compiles its kernels afresh, and this model has only one
+    "params": {"eta": {"low": 0.002, "high": 0.02, "log": True}, "width": 32, "epochs": EPOCHS},
     "pruner": "none",
+    "scored_at": "last",
     "budget": {"trials": TRIALS},
     "confirm": {"top": 1, "seeds": 2},
     "resources": {"cohort": 2},
@@ -143,6 +145,7 @@ def test_study_is_complete_although_a_node_was_killed_midway(cluster, story):
     assert 0 < story.joined["counts"]["complete"] < TRIALS
     log = api(cluster, "/studies/spread/logs").decode()
     assert "A worker died" in log and "no cause is known" not in log and "No available node types" not in log
+    assert "kernel is not used" not in log
     assert [(trial["state"], trial["epochs"]) for trial in trials(cluster, "spread")] == [("complete", EPOCHS)] * TRIALS
     assert story.end["best"]["test_error"]["seeds"] == 2
     assert story.end["best"]["test_error"]["mean"] < 0.3

@@ -167,6 +167,8 @@ class Topology:
         path = [sysconfig.get_path("scripts"), *(str(program.parent) for program in programs), os.defpath]
         variables = image_environment("cpu") | settings["environment"] | {"PATH": os.pathsep.join(path)}
         variables["PYTHONPATH"] = str(ROOT / ".pkg")  # this checkout, whichever one is installed
+        # A container has its own share of the processor. Here a worker at Ray's niceness would get next to none.
+        variables["RAY_worker_niceness"] = "0"
         (own / "passwd").write_text(f"paceline:x:{user}:{group}::{variables['HOME']}:/bin/sh\n")
 
         options = ["--unshare-user", "--unshare-pid", "--unshare-uts", "--unshare-ipc", "--die-with-parent"]

@@ -10,7 +10,7 @@ import pytest
 
 from paceline.api.cli.commands import main
 from paceline.models.data.loading import load
-from tests.processes import Run, assert_mirrored, mlflow_client, tiny_spec, until
+from tests.processes import ONE_WORKER, Run, assert_mirrored, mlflow_client, tiny_spec, until
 from tests.search.simulation import Simulation, spec_of
 
 
@@ -78,7 +78,7 @@ def test_study_from_start_to_predictions_and_then_extended(tmp_path, capsys):
     assert f"val_loss {run.study.trials()[1].value:.4g}" in output(capsys, "rerun", "tiny", 1).splitlines()[-1]
 
     before = run.study.trials()
-    with Run(tiny_spec(pruner="none", budget={"trials": 7}), tmp_path) as longer:
+    with Run(tiny_spec(pruner="none", budget={"trials": 7}, resources=ONE_WORKER), tmp_path) as longer:
         extended = longer.result()
     assert longer.study.trials()[:4] == before and extended["counts"]["complete"] == 7
     models = [(one["best"]["number"], one["best"].get("ensemble", {}).get("trials")) for one in (summary, extended)]
@@ -98,7 +98,7 @@ def test_two_studies_run_side_by_side_on_users_tables(tmp_path, capsys):
     def spec(name, task):
         params = {"hidden1": 16, "hidden2": 16, "fine_tuning": "backprop", "optimizer": "adamw", "batch_size": 16}
         data = {"path": f"{name}.csv", "label": name, "task": task}
-        changes = {"params": params | {"eta": [0.02, 0.03]}, "resources": {"workers": 1, "threads": 1}}
+        changes = {"params": params | {"eta": [0.02, 0.03]}, "resources": ONE_WORKER}
         return tiny_spec(name=name, model="dbn", data=data, confirm={"top": 1, "seeds": 1}) | changes
 
     with Run(spec("colour", "classification"), tmp_path) as one, Run(spec("price", "regression"), tmp_path) as other:

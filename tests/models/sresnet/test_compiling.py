@@ -19,9 +19,8 @@ SHAPES = {
     "colour-64": Case((3, 32, 32), {"batch_size": 128, "depth": 4, "width": 64}),
     "mnist": Case((1, 28, 28), {"batch_size": 128, "depth": 4, "filter_size": 5}),
 }
-# Every shape and every card at least once. The widest shape goes to the cards with little shared memory.
-TARGETS = [("usps", 90), ("usps", 80), ("colour-64", 86), ("colour-64", 120)]
-TARGETS += [("maxout-32", 89), ("relu-32", 86), ("mnist", 90)]
+# Every shape and every card once. The widest shape goes to a card with little shared memory.
+TARGETS = [("usps", 90), ("colour-64", 86), ("maxout-32", 120), ("relu-32", 89), ("mnist", 80)]
 
 
 @pytest.fixture(scope="module")

@@ -47,7 +47,9 @@ def test_gpu_takes_the_fused_engine():
 @kernels
 @pytest.mark.cluster
 @pytest.mark.gpu(multiprocessors=0)  # so that the pretend device holds one member
-def test_float16_maps_pass_the_check_at_54_layers():
+def test_float16_maps_pass_the_check_at_54_layers(monkeypatch, card):
+    # A graph takes three steps where one will do, and each costs the interpreter many seconds.
+    monkeypatch.setattr("paceline.models.sresnet.fused.FusedEngine.capturable", card is None)
     assert select("cuda", depth=54, width=12, batch_size=16) == ("fused", "")
 
 

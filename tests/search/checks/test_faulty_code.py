@@ -9,7 +9,7 @@ import pytest
 
 from paceline.search.worker.checkpoints import Checkpoint
 from tests.benchmarks import faulty_net
-from tests.processes import Run, paceline, until
+from tests.processes import ONE_WORKER, Run, paceline, until
 
 pytestmark = pytest.mark.cluster
 
@@ -22,7 +22,7 @@ def impatient(monkeypatch):
 def spec_of(dropout, **changes):
     params = {"dropout": dropout, "epochs": 2, "batch_size": 512}
     base = {"name": "faulty", "model": f"{faulty_net.__file__}:Net", "data": "digits", "params": params}
-    return base | {"confirm": {"top": 1, "seeds": 1}, "resources": {"workers": 1, "device": "cpu"}} | changes
+    return base | {"confirm": {"top": 1, "seeds": 1}, "resources": ONE_WORKER} | changes
 
 
 def test_crash_and_hang_each_fail_their_own_trial_with_the_place_and_no_other(tmp_path, monkeypatch):

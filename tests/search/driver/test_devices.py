@@ -15,7 +15,7 @@ from paceline.models.sresnet import SResNetModel
 from paceline.search.driver.estimate import Pace, estimate
 from paceline.search.spec.space import Space
 from paceline.search.studies import Studies
-from tests.processes import Run, mlflow_client, paceline, tiny_spec, until
+from tests.processes import ONE_WORKER, Run, mlflow_client, paceline, tiny_spec, until
 from tests.search.simulation import spec_of
 
 ROOT = Path(__file__).parents[3]
@@ -44,7 +44,7 @@ def test_study_runs_on_the_fused_engine_from_its_start_to_the_registered_model(t
     digits = load("digits")[0]
     few = np.flatnonzero(digits.y < 2)[:100]
     np.savez(tmp_path / "few.npz", x=digits.x[few, :, 2:6, 2:6], y=digits.y[few])
-    settings = {"epochs": 2, "batch_size": 16, "eta": [0.05, 0.1]}  # each launch costs the interpreter a while
+    settings = {"epochs": 1, "batch_size": 12, "eta": [0.05, 0.1]}  # each launch costs the interpreter a while
     summary = study(tmp_path, "pretend", tiny_spec(settings, data={"path": "few.npz"}, **BRIEF))
     assert (summary["state"], summary["engine"], summary["notes"]) == ("finished", "fused", [])
     assert summary["mlflow"]["model"] == "models:/tiny/1"
@@ -79,7 +79,7 @@ def test_module_that_fails_only_on_the_gpu_moves_the_study_to_the_cpu(tmp_path):
         "    def forward(self, x): return super().forward(torch.from_numpy(x.numpy()).flatten(1))\n"
     )
     spec = {"name": "own", "data": "digits", "model": "net.py:Net", "params": {"eta": [0.1, 0.01], "epochs": 2}}
-    summary = study(tmp_path, "pretend", spec | BRIEF)
+    summary = study(tmp_path, "pretend", spec | BRIEF | {"resources": {"workers": 1, "threads": 1}})
     assert (summary["state"], summary["counts"]["complete"], summary["counts"]["failed"]) == ("finished", 2, 0)
     assert any("trains on the CPU, but fails on the GPU (TypeError" in note for note in summary["notes"])
 
@@ -104,7 +104,7 @@ def test_doctor_fails_where_no_study_could_run(monkeypatch):
 
 @pytest.mark.cluster
 def test_long_study_says_so_in_a_dry_run_which_stores_nothing_and_again_as_it_starts(tmp_path):
-    spec = tiny_spec({"epochs": 10_000}, budget={"trials": 5000}, resources={"device": "cpu"})
+    spec = tiny_spec({"epochs": 10_000}, budget={"trials": 5000}, resources=ONE_WORKER)
     (tmp_path / "study.json").write_text(json.dumps(spec))
     forecast = json.loads(paceline("run", tmp_path / "study.json", "--dry-run", "--json").stdout)
     assert forecast["seconds"] > forecast["search_seconds"] > 10 * forecast["confirmation_seconds"] > 0

@@ -9,10 +9,9 @@ import pytest
 
 from paceline.search.worker.checkpoints import Checkpoint
 from tests.benchmarks.faults import inject
-from tests.processes import Run, assert_mirrored, free_port, paceline, tiny_spec, until
+from tests.processes import ONE_WORKER, Run, assert_mirrored, free_port, paceline, tiny_spec, until
 
 pytestmark = pytest.mark.cluster
-ONE_WORKER = {"workers": 1, "threads": 1, "device": "cpu"}
 
 
 def saved_epochs(run):

@@ -7,10 +7,9 @@ import pytest
 from paceline.models.data.loading import load
 from paceline.search import InputError, run
 from paceline.search.cluster.connection import connect
-from tests.processes import tiny_spec
+from tests.processes import ONE_WORKER, tiny_spec
 
 pytestmark = pytest.mark.cluster
-ONE_WORKER = {"workers": 1, "threads": 1, "device": "cpu"}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -63,7 +62,13 @@ def test_own_sampler_folds_and_a_warm_start():
 def test_usps_preset_runs_on_the_real_files(monkeypatch):
     from paceline.search.spec.parsing import read_spec
 
-    small = ["params.depth=4", "params.epochs=2", "budget.trials=2", "confirm={top: 1, seeds: 1}"]
+    small = [
+        "params.depth=4",
+        "params.epochs=2",
+        "budget.trials=2",
+        "confirm={top: 1, seeds: 1}",
+        f"resources={ONE_WORKER}",
+    ]
     result = run(read_spec("usps", small)[0])
     assert (result.summary["baseline"]["state"], result.summary["baseline"]["params"]["p_h"]) == ("complete", 0.7)
     assert np.sum(result.best["test_error"]["confusion"]) == 2007
