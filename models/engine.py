@@ -1,7 +1,8 @@
 """The boundary between a cohort and whatever computes its steps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,17 @@ class Memory:
     statistics: list[tuple[Tensor, float]]  # batch norm's running ones, each with its momentum
     others: list[Tensor]  # such as the optimizer's state. The statistics may be among them
 
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """After the block, all of it is as it was before."""
+        changed = [self.weights, *(tensor for tensor, _ in self.statistics), *self.others]
+        before = [tensor.clone() for tensor in changed]
+        try:
+            yield
+        finally:
+            for tensor, copy in zip(changed, before, strict=True):
+                tensor.copy_(copy)
+
 
 class Engine(ABC):
     """K members of one shape. No member's result may depend on another's, even on one that holds NaN."""
@@ -41,6 +53,9 @@ class Engine(ABC):
     # Whether `step` may be recorded once as a CUDA graph: it never waits for the device, and `load` and `clear`
     # change its tensors in place.
     capturable = False
+    # Whether it may be recorded on a CPU's `Tape`, after each `load` and `clear`: all that its Python does is to call
+    # operators, and always the same ones.
+    replayable = False
 
     @property
     def kind(self) -> type[Engine]:

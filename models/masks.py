@@ -14,10 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paceline.models.tape import one_operator
+
 SPREAD, FIRST, SECOND = 0x61C88647, 0x2C1B3C6D, 0x297A2D39
 AUGMENTATION = -1  # the layer number that the input's augmentation draws from
 
 
+@one_operator
 def _scramble[Bits: (Tensor, np.ndarray)](bits: Bits) -> Bits:
     """A bijection, in place. The `&` makes a signed shift a logical one."""
     own: Any = bits.numpy() if isinstance(bits, Tensor) and bits.device.type == "cpu" else bits
@@ -47,8 +50,8 @@ def sample_keys[Bits: (Tensor, np.ndarray)](key: Bits, count: int) -> Bits:
     return _scramble(odd ^ key[..., None])
 
 
-def threshold(keep: Tensor) -> Tensor:
-    """What a draw must be below to be kept. The range is stretched a little, so that 1 keeps every draw."""
+def threshold(keep: Any) -> Any:
+    """What a draw must be below to be kept. `keep` is float32. The range is stretched, so that 1 keeps every draw."""
     return (keep - 0.5) * (2.0**32 + 2.0**10)
 
 

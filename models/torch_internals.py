@@ -5,6 +5,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class OperatorMode(TorchDispatchMode):
+    """Sees each operator that reaches a kernel, beneath autograd and `vmap`."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Or its first call would import the compiler, which takes seconds."""
+        return False
+
+
+def changes_values(operator: Any) -> bool:
+    """Whether it writes to its arguments' memory, by its own account."""
+    return operator._schema.is_mutable and torch.Tag.inplace_view not in operator.tags
 
 
 def version(tensor: Tensor) -> int:

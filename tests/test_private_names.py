@@ -26,7 +26,11 @@ USED = {
         "optuna.storages._rdb.models:TrialModel",
         "optuna.storages.journal._storage:JournalOperation.SET_TRIAL_INTERMEDIATE_VALUE",
     ],
-    "models/torch_internals.py": ["torch:Tensor._version"],
+    "models/torch_internals.py": [
+        "torch:Tensor._version",
+        "torch:ops.aten.add.Tensor._schema",
+        "torch.utils._python_dispatch:TorchDispatchMode._should_skip_dynamo",
+    ],
 }
 
 

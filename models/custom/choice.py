@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from paceline.models.custom.engines import ChannelsLastOneByOne, OneByOne, Simd, Stacked, Streams
+from paceline.models.custom.engines import ChannelsLastOneByOne, OneByOne, Simd, Stacked, Streams, Taped
 from paceline.models.custom.fused import Fused
 from paceline.models.custom.trace import Trace
 from paceline.models.data.dataset import Schema
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 type Kind = type[OneByOne | Stacked | Streams]
 
 CPU_VALUES = 8_000_000  # that a stacked step may touch: past this it waits for memory, and stacking gains nothing
+TAPED_PARAMETERS = 4_000_000  # a larger network gains nothing from a tape, and would wait long for its check
 CPU_SLOTS, GPU_SLOTS = 16, 32
 LEAST_SIMD_BATCH = 8  # a smaller one would leave most lanes empty
 # Stacked, these become grouped convolutions, which are slower than separate ones.
@@ -70,6 +71,8 @@ def _kinds(model: CustomModel, params: Params, schema: Schema, device: torch.dev
         kinds.append(Streams)
     if device.type == "cpu" and "conv2d" in trace.calls and not trace.recomputes and "as_strided" not in trace.calls:
         kinds += [Simd] * (params.batch_size >= LEAST_SIMD_BATCH) + [ChannelsLastOneByOne]
+    elif device.type == "cpu" and trace.replayable and trace.parameters <= TAPED_PARAMETERS:
+        kinds.append(Taped)
     return kinds
 
 
@@ -78,7 +81,7 @@ def engine(model: CustomModel, params: Params, schema: Schema, count: int, devic
         raise Unavailable(f"{model.name} trains more slowly than it could, because {obstacle}")
     kind = [*_kinds(model, params, schema, device), OneByOne][0]
     alone = kind is Stacked and count == 1 and device.type == "cpu"
-    return (OneByOne if alone else kind)(model, params, schema, count, device)
+    return (Taped if alone else kind)(model, params, schema, count, device)
 
 
 def fallbacks(model: CustomModel, params: Params, schema: Schema, device: torch.device) -> list[Option]:

@@ -90,6 +90,7 @@ class Masked(TorchFunctionMode):
         original = functional.multi_head_attention_forward
         names = vars(functional) | {
             "has_torch_function": lambda _: False,
+            "_in_projection_packed": _project,
             "dropout": lambda weights, p: self._drop(weights, weights.shape, rate),
             "scaled_dot_product_attention": lambda q, k, v, mask, _, causal: self._attention(
                 q, k, v, mask, rate, causal
@@ -108,6 +109,13 @@ class Masked(TorchFunctionMode):
         """The usual `x.view(len(x), -1)` needs a copy of maps that are channels-last."""
         copy = self._channels_last and args and not isinstance(args[0], torch.dtype)
         return self._call(Tensor.reshape if copy else Tensor.view, x, *args, **kwargs)
+
+
+def _project(query: Tensor, key: Tensor, value: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
+    """Three products. With torch's single one, the backward pass fills and adds three tensors of triple size."""
+    biases = [None] * 3 if bias is None else bias.chunk(3)
+    inputs = [query.contiguous()] * 3 if query is key is value else [query, key, value]
+    return [*map(functional.linear, inputs, weight.chunk(3), biases, strict=True)]
 
 
 def _attend(

@@ -59,7 +59,15 @@ class OneByOne(ReferenceEngine):
         return self._evaluate(x, call)
 
 
-class ChannelsLastOneByOne(OneByOne):
+class Taped(OneByOne):
+    """The same, but replayed from a tape if the module allows it, and so checked as any faster engine is."""
+
+    def __init__(self, model: CustomModel, params: Params, schema: Schema, slots: int, device: torch.device) -> None:
+        super().__init__(model, params, schema, slots, device)
+        self.replayable = self._trace.replayable
+
+
+class ChannelsLastOneByOne(Taped):
     """Convolutions, batch norm and pooling are all faster on a CPU in this layout."""
 
     label = "members (channels-last)"
@@ -100,7 +108,7 @@ class _OneModule(Engine):
 
     def __init__(self, model: CustomModel, params: Params, schema: Schema, slots: int, device: torch.device) -> None:
         self._model, self._schema, self._slots, self._device = model, schema, slots, device
-        self.capturable = device.type == "cuda"
+        self.capturable, self.replayable = device.type == "cuda", model.trace(params, schema).replayable
         self._module = move(model.build(params, schema), device)
         self._stack = Stack(self._template(), params.optimizer, slots, device)
         self._weights, self._grads = self._stack.views(self._stack.values), self._stack.views(self._stack.grads)

@@ -38,6 +38,7 @@ class Fused(Stacked):
         from paceline.models.engines.fused.trunk import Trunk
 
         super().__init__(model, params, schema, slots, device)
+        self.replayable = False  # a tape does not see Triton's launches
         leading = model.leading(params, schema)
         assert leading
         self._leading, self._chunk = leading, EVALUATION_BATCHES * params.batch_size

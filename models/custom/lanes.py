@@ -7,20 +7,17 @@ kernels cover go from maps to maps. Any other gets an ordinary tensor and runs i
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from paceline.models import masks
 from paceline.models.custom import dropout
 from paceline.models.custom.stand_ins import Pending, maps_of, ordinary, pending_of, stand_in, values_of
 from paceline.models.custom.trace import METADATA, call_name
 from paceline.models.engines.simd import functions
-from paceline.models.engines.simd.lanes import LANES
 from paceline.models.engines.simd.norm import RELU, SILU
 from paceline.models.engines.simd.windows import Window
 
@@ -71,14 +68,7 @@ class InLanes(dropout.Masked):
         own, count = values_of(x), math.prod(shape[1:])
         if not own or not 0 < rate < 1 or shape[1] != x.shape[1] or (inplace and own.images is not None):
             return super()._drop(x, shape, rate, inplace)
-        keep, key = 1 - np.float32(rate), masks.derive(self._key.numpy()[None], next(self._numbers))
-        keys = masks.sample_keys(key, len(x) + -len(x) % LANES).reshape(-1, LANES)
-        mask = (
-            keys,
-            masks.multipliers(count, x.device).numpy(),
-            masks.threshold(torch.tensor(keep)).item(),
-            float(1 / keep),
-        )
+        mask = functions.Mask.of(self._key, next(self._numbers), len(x), count, rate)
         return stand_in(functions.Dropout.apply(own.as_maps(), mask), x, inplace)
 
 
@@ -184,10 +174,15 @@ def _avg_pool(
     if not (window := _window(x, kernel_size, stride, padding, ceil=ceil_mode)):
         return None
     sums = functions.Depthwise.apply(maps_of(x), torch.ones(window.tall, window.wide, x.shape[1]), window)
-    # Torch's own pooling of ones, with and without a divisor, tells what it divides each window by.
-    pool = partial(functional.avg_pool2d, torch.ones(1, *x.shape[2:]), kernel_size, stride, padding, ceil_mode)
-    factors = pool(count_include_pad, divisor_override) / pool(count_include_pad, 1)
-    return stand_in(sums * factors[..., None, None], x)
+    return stand_in(sums * _shares(*x.shape[2:], window, count_include_pad, divisor_override), x)
+
+
+@cache
+def _shares(height: int, width: int, window: Window, count_include_pad: bool, divisor: int | None) -> Tensor:
+    """What each window's sum is multiplied by. Torch's own pooling of ones, with and without a divisor, tells."""
+    ones = torch.ones(1, height, width)
+    pool = partial(functional.avg_pool2d, ones, (window.tall, window.wide), window.stride, window.padding, window.ceil)
+    return (pool(count_include_pad, divisor) / pool(count_include_pad, 1))[..., None, None]
 
 
 def _adaptive_avg_pool(x: Tensor, output_size: Any) -> Tensor | None:

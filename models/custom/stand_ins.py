@@ -12,7 +12,7 @@ from torch import Tensor
 
 from paceline.models import torch_internals
 from paceline.models.engines.simd import functions
-from paceline.models.engines.simd.norm import NOTHING, SCALE, SILU
+from paceline.models.engines.simd.norm import NOTHING, SILU
 from paceline.models.engines.simd.windows import Window
 
 _VALUES = "paceline_values"  # the attribute that makes a tensor a stand-in
@@ -31,9 +31,7 @@ class Pending:
     @property
     def can_pool_first(self) -> bool:
         """Whether the work keeps or reverses the order of each map's values, which then tells the winners."""
-        if self.addend is not None or self.activation == SILU:
-            return False
-        return self.norm is None or bool(self.norm[2].table[:, SCALE].all())
+        return self.addend is None and self.activation != SILU
 
     def compute(self, pooling: Window | None = None) -> Tensor:
         if self.norm is None:

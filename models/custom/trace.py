@@ -4,12 +4,15 @@ import hashlib
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from logging import Logger
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from paceline.models import torch_internals
+from paceline.models.custom import effects
 from paceline.models.custom.dropout import Masked
 from paceline.models.custom.generators import positions, seeded
 from paceline.models.data.dataset import AS_IS, Schema
@@ -31,6 +34,7 @@ class Trace:
     activations: int  # values computed per row
     recomputes: bool  # the backward pass runs layers again, as gradient checkpointing does
     obstacle: str | None  # why every member needs its own module, run by Python at every step
+    replayable: bool  # it has no obstacle, and its Python does nothing that a tape would miss
 
 
 def sample(schema: Schema, rows: int = ROWS) -> tuple[Tensor, Tensor]:
@@ -88,6 +92,15 @@ class _Recorder(Masked):
         return value.shape, f"{value.detach().abs().double().nan_to_num(0, 0, 0).sum():.9g}"  # a constant
 
 
+def _held(value: Any, seen: set[int]) -> Iterator[Any]:
+    """Its leaves, and those of the helper objects among them, such as a schedule."""
+    for leaf in leaves(value):
+        yield leaf
+        if not isinstance(leaf, (*PLAIN, Tensor, nn.Module, type, ModuleType, Logger)) and id(leaf) not in seen:
+            seen.add(id(leaf))
+            yield from _held(dict(getattr(leaf, "__dict__", {})), seen)
+
+
 def _memory(module: nn.Module) -> dict[str, Any]:
     """What the module keeps outside its `state_dict`, or could keep by replacing a buffer."""
     memory = {}
@@ -97,7 +110,7 @@ def _memory(module: nn.Module) -> dict[str, Any]:
             saved = name not in own and name not in torch_internals.unsaved_buffers(part)
             memory[f"{path}.{name}".lstrip(".")] = [
                 (id(leaf), saved or torch_internals.version(leaf), leaf) if isinstance(leaf, Tensor) else leaf
-                for leaf in leaves(value)
+                for leaf in _held(value, set())
                 if isinstance(leaf, (*PLAIN, Tensor))
             ]
     return memory
@@ -109,10 +122,13 @@ def trace(module: nn.Module, schema: Schema, loss: Callable[[Tensor, Tensor], Te
     training, evaluation, reruns = _Recorder(), _Recorder(), []
     with seeded(0), torch.enable_grad():
         memory, start = _memory(module), positions()
-        with training:
+        with effects.watched() as forward, training:
             value = loss(module.train()(x), y)
         changed = [name for name, kept in _memory(module).items() if kept != memory.get(name)]
-        with nn.modules.module.register_module_forward_pre_hook(lambda part, _: reruns.append(part)):
+        with (
+            nn.modules.module.register_module_forward_pre_hook(lambda part, _: reruns.append(part)),
+            effects.watched() as backward,
+        ):
             value.backward()
         module.eval()
         with torch.no_grad(), evaluation:
@@ -142,4 +158,5 @@ def trace(module: nn.Module, schema: Schema, loss: Callable[[Tensor, Tensor], Te
         sum(tensor.numel() for tensor in training.made.values()) // ROWS,
         recomputes,
         obstacle,
+        not (obstacle or forward or backward),
     )

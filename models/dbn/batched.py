@@ -16,6 +16,7 @@ LAYERS = 3
 
 class BatchedEngine(Engine):
     name = "batched"
+    replayable = True
 
     def __init__(
         self, params: DBNParams, schema: Schema, slots: int, device: torch.device, capturable: bool = True

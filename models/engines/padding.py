@@ -34,7 +34,8 @@ class Padded(Engine):
 
     def __init__(self, engine: Engine, shapes: Shapes, widen: Callable[[Any], Any]) -> None:
         self._engine, self._shapes, self._widen = engine, shapes, widen
-        self.name, self.rounding, self.capturable = engine.name, engine.rounding, engine.capturable
+        self.name, self.rounding = engine.name, engine.rounding
+        self.capturable, self.replayable = engine.capturable, engine.replayable
         self._own: dict[int, Shapes] = {}
 
     @property

@@ -19,6 +19,7 @@ from paceline.models.mlp.network import GAIN, MLP, clipped, dropout_masks
 
 class BatchedEngine(Engine):
     name = "batched"
+    replayable = True
 
     def __init__(
         self, params: MLPParams, schema: Schema, slots: int, device: torch.device, capturable: bool = True

@@ -35,16 +35,12 @@ class Average:
         """
         memory = self._memory
         statistics = [tensor for tensor, _ in memory.statistics]
-        changed = [memory.weights, *statistics, *memory.others] if statistics else [memory.weights]
-        before = [tensor.clone() for tensor in changed]
-        torch.div(self._total, self._count, out=memory.weights)
-        if statistics:
-            count = min(math.ceil(STATISTICS_ROWS / batch_size), self._steps)
-            torch._foreach_zero_(statistics)
-            stand_still(count)
-            # A moving average that starts at 0 lacks this share of its weight.
-            torch._foreach_div_(statistics, [1 - (1 - momentum) ** count for _, momentum in memory.statistics])
-        try:
+        with (memory if statistics else Memory(memory.weights, [], [])).restored():
+            torch.div(self._total, self._count, out=memory.weights)
+            if statistics:
+                count = min(math.ceil(STATISTICS_ROWS / batch_size), self._steps)
+                torch._foreach_zero_(statistics)
+                stand_still(count)
+                # A moving average that starts at 0 lacks this share of its weight.
+                torch._foreach_div_(statistics, [1 - (1 - momentum) ** count for _, momentum in memory.statistics])
             yield
-        finally:
-            torch._foreach_copy_(changed, before)

@@ -17,6 +17,7 @@ from paceline.models.engine import Batch, Engine, State
 from paceline.models.engines.graphs import Graph
 from paceline.models.model import AVERAGED, Model
 from paceline.models.params import Params, balances
+from paceline.models.tape import Tape
 from paceline.models.training import augment
 from paceline.models.training.averaging import Average
 from paceline.models.training.schedule import learning_rates
@@ -49,6 +50,7 @@ class Cohort:
         self.model, self.data, self.slots = model, data, slots
         self.engine = engine or model.engine(like.params, data.schema, slots, data.device)
         self.graphed = self.engine.capturable and data.device.type == "cuda"
+        self.taped = self.engine.replayable and data.device.type == "cpu"
         self.metrics: Collection[str] = ()  # to compute besides the model's own
         self.members: dict[int, Member] = {}
         self.epochs: dict[int, int] = {}  # completed, by slot
@@ -62,7 +64,7 @@ class Cohort:
         def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=data.device)
 
-        # A CUDA graph reads these, so they only ever change in place.
+        # A CUDA graph or a tape reads these, so they only ever change in place.
         self._order = zeros(self.steps, slots, batch_size, dtype=torch.int64)
         self._rates = zeros(self.steps, slots)
         self._taken, self._keys = zeros(2, self.steps, slots, dtype=torch.int32)
@@ -72,7 +74,7 @@ class Cohort:
         self._target_scaling = Scaling(*zeros(2, slots, 1, data.schema.targets) + 1)
         self._train = zeros(slots, len(subset.train), dtype=torch.int64)
         self._validation = zeros(slots, len(subset.validation), dtype=torch.int64)
-        self._graph = Graph()
+        self._graph, self._tape = Graph(), Tape()
         self._augmenting: set[Any] = set()  # the kinds that a step applies
         self._average: Average | None = None  # of the last epoch
 
@@ -87,6 +89,7 @@ class Cohort:
         params, subset = member.params, self.data.subset(member.rows, self._as_is)
         self.engine.load(slot, params, state or self.model.initial(params, member.seed, subset))
         self.members[slot], self.epochs[slot], self._average = member, epoch, None
+        self._tape = Tape()
         for kind, strengths in self._strengths.items():
             strengths[slot] = params.augment_strength if params.augment == kind else 0
         for stacked, own in (self._scaling, subset.inputs), (self._target_scaling, subset.targets):
@@ -98,6 +101,7 @@ class Cohort:
     def remove(self, slot: int) -> None:
         del self.members[slot], self.epochs[slot]
         self.engine.clear(slot)
+        self._tape = Tape()
 
     def train_epoch(self, averaged: Collection[int] = ()) -> dict[int, Metrics]:
         """Trains every member for one epoch, and returns the metrics of the weights that it ends with, by slot.
@@ -148,7 +152,7 @@ class Cohort:
             self._graph.run(self._step)
         else:
             with without_denormals():
-                self._step()
+                self._tape.run(self._step) if self.taped else self._step()
 
     def evaluate(self, call: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
         """The engine's `predict` or `features` on each slot's rows [K, N], in chunks."""

@@ -17,6 +17,7 @@ from paceline.models.device import without_tf32
 from paceline.models.engine import OPTIMIZER, Engine, State
 from paceline.models.engines.graphs import Graph
 from paceline.models.model import Model
+from paceline.models.tape import Tape
 from paceline.models.training.cohort import Cohort, Member
 from paceline.models.training.subsets import DeviceData
 
@@ -54,7 +55,7 @@ class Reference:
 
     @without_tf32()
     def check(self, engine: Engine, slots: int) -> None:
-        """Raises `Mismatch`, or whatever the engine raises. Where the engine is a CUDA graph, it judges a replay."""
+        """Raises `Mismatch`, or whatever the engine raises. Where the step is recorded, it judges a replay."""
         cohort = Cohort(self._model, self._member, self._data, slots, engine)
         if cohort.graphed:
             _fill(cohort, replace(self._member, seed=BATCHES + slots), self._start)
@@ -85,6 +86,8 @@ class Reference:
 
     def _take_step(self, cohort: Cohort, start: State) -> _Step:
         _fill(cohort, self._member, start)
+        if cohort.taped:
+            _record(cohort)
         return _Step(cohort.train_steps(1)[-1].cpu(), cohort.engine.state(cohort.slots - 1))
 
     def _noise(self, rounding: float) -> dict[str, float]:
@@ -146,6 +149,17 @@ def _fill(cohort: Cohort, member: Member, state: State) -> None:
         cohort.remove(slot)
     for offset in reversed(range(cohort.slots)):
         cohort.add(replace(member, seed=member.seed + offset), state)
+
+
+def _record(cohort: Cohort) -> None:
+    """Has it record its tape on another epoch's rows and masks, and leaves its members as they were."""
+    memory = cohort.engine.memory()
+    assert memory
+    with memory.restored():
+        cohort.epochs = dict.fromkeys(cohort.epochs, 1)
+        for _ in range(Tape.REAL_STEPS):
+            cohort.train_steps(1)
+        cohort.epochs = dict.fromkeys(cohort.epochs, 0)
 
 
 def _predict(cohort: Cohort) -> Tensor:

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from paceline.models.engines.graphs import Graph
+from paceline.models.tape import Tape
 from paceline.models.training import heads
 from paceline.models.training.cohort import EVALUATION_ROWS, Cohort, Member
 
@@ -16,10 +17,10 @@ HEAD_PASSES = 4  # about as long as that many passes
 
 
 def fill(cohort: Cohort, like: Member) -> Cohort:
-    """Puts untrained members in every slot, and takes the steps that compile the kernels and capture the graph."""
+    """Puts untrained members in every slot, and takes the steps that compile the kernels and record the step."""
     for seed in range(cohort.slots):
         cohort.add(replace(like, seed=seed), cohort.model.random_state(like.params, seed, cohort.data.schema))
-    for _ in range(Graph.REAL_STEPS if cohort.graphed else 1):
+    for _ in range(Graph.REAL_STEPS if cohort.graphed else Tape.REAL_STEPS if cohort.taped else 1):
         cohort.train_steps(1)
     return cohort
 

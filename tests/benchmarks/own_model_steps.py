@@ -13,6 +13,7 @@ from paceline.models.data.dataset import Schema
 from paceline.models.device import without_denormals
 from paceline.models.engine import Batch
 from paceline.models.engines.graphs import Graph
+from paceline.models.tape import Tape
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -51,7 +52,8 @@ def lock_step(kind, slots, model, params, schema, x, y):
     batch = Batch(torch.stack([x] * slots), torch.stack([y] * slots), key * 0 + params.eta, key, key)
     if engine.capturable:
         return partial(Graph().run, lambda: engine.step(batch))
-    return without_denormals()(lambda: engine.step(batch))
+    step = partial(engine.step, batch)
+    return without_denormals()(partial(Tape().run, step) if engine.replayable else step)
 
 
 def main():
@@ -65,7 +67,7 @@ def main():
     torch.set_num_threads(1)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     kinds = [engines.Stacked, engines.Streams] if device.type == "cuda" else [engines.Stacked]
-    methods = [(engines.OneByOne, 1), (engines.ChannelsLastOneByOne, 1)] + [(engines.Simd, 1)] * (device.type == "cpu")
+    methods = [(engines.Taped, 1), (engines.ChannelsLastOneByOne, 1)] + [(engines.Simd, 1)] * (device.type == "cpu")
     methods += [(kind, slots) for kind in kinds for slots in options.slots]
     print(f"Speed-up of a member's step over plain PyTorch, on the {device.type}")
     for name in options.models:

@@ -3,6 +3,7 @@
 A spare lane may hold any finite value, but its gradient is always 0.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,67 +12,87 @@ from numba import prange
 from torch import Tensor
 from torch.autograd import Function
 
+from paceline.models import masks
 from paceline.models.engines.simd import convolution, maps, norm, windows
 from paceline.models.engines.simd.compiling import kernel, launch
 from paceline.models.engines.simd.lanes import LANES, draws, full, load, store
 from paceline.models.engines.simd.maps import NO_MAPS, NO_SUMS
 from paceline.models.engines.simd.windows import Window
-
-_tensor = torch.from_numpy
-
-
-def _taken(ctx: Any) -> Any:
-    """What the forward pass kept. Its memory then serves the next layer's gradient, while it is still in the cache."""
-    return vars(ctx).pop("kept")
+from paceline.models.tape import one_operator
 
 
-def _array(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().contiguous().numpy()
+def on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes an operator on tensors of a function on arrays. All but images and filters reach it contiguous."""
+
+    def array(tensor: Tensor) -> np.ndarray:
+        values = tensor.numpy(force=tensor.requires_grad)
+        return values if values.ndim == 4 else np.ascontiguousarray(values)
+
+    @one_operator
+    def call(*arguments: Any) -> Any:
+        result = function(*[array(one) if isinstance(one, Tensor) else one for one in arguments])
+        if isinstance(result, tuple):
+            return tuple(part if part is None else torch.from_numpy(part) for part in result)
+        return torch.from_numpy(result)
+
+    return call
+
+
+_from_images, _to_images = on_arrays(maps.from_images), on_arrays(maps.to_images)
+_depthwise, _depthwise_backward = on_arrays(windows.depthwise), on_arrays(windows.depthwise_backward)
+_max_pool, _max_pool_backward = on_arrays(windows.max_pool), on_arrays(windows.max_pool_backward)
 
 
 class FromImages(Function):
     @staticmethod
     def forward(ctx: Any, images: Tensor) -> Tensor:
-        array = images.detach().numpy()
-        ctx.layout = len(images), maps.is_channels_last(array)
-        return _tensor(maps.from_images(array))
+        ctx.layout = len(images), images.is_contiguous(memory_format=torch.channels_last)
+        return _from_images(images)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        return _tensor(maps.to_images(_array(grads[0]), *ctx.layout))
+        return _to_images(*grads, *ctx.layout)
 
 
 class ToImages(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, samples: int, channels_last: bool) -> Tensor:
-        return _tensor(maps.to_images(_array(x), samples, channels_last))
+        return _to_images(x, samples, channels_last)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        return _tensor(maps.from_images(grads[0].numpy())), None, None
+        return _from_images(*grads), None, None
 
 
 class Convolve(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> Tensor:
-        values, filters = _array(x), weight.detach().numpy().transpose(0, 2, 3, 1)
-        ctx.kept, ctx.layout = (values, filters), ((window.above, window.before), window.stride)
-        z, added = window.output(values, len(weight)), convolution.NO_BIAS if bias is None else _array(bias)
-        return _tensor(convolution.convolve(values, filters, z, (window.above, window.before), window.stride, added))
+        ctx.save_for_backward(x, weight)
+        ctx.window = window
+        return _convolve(x, weight, convolution.NO_BIAS if bias is None else bias, window)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        (x, filters), grad, wanted = _taken(ctx), _array(grads[0]), ctx.needs_input_grad
-        grad_x = grad_weight = grad_bias = None
-        if wanted[0]:
-            grad_x = _tensor(convolution.input_gradient(grad, filters, maps.empty(*x.shape[:4]), *ctx.layout))
-        if wanted[1]:
-            grad_weight = _tensor(
-                convolution.filter_gradient(x, grad, filters.shape, *ctx.layout).transpose(0, 3, 1, 2)
-            )
-        if wanted[2]:
-            grad_bias = _tensor(grad).view(-1, *grad.shape[3:]).sum(0).sum(1)
-        return grad_x, grad_weight, grad_bias, None
+        (grad,), wanted = grads, ctx.needs_input_grad
+        grad_bias = grad.flatten(0, 2).sum(0).sum(1) if wanted[2] else None
+        return *_convolve_backward(*ctx.saved_tensors, grad, ctx.window, *wanted[:2]), grad_bias, None
+
+
+@on_arrays
+def _convolve(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, window: Window) -> np.ndarray:
+    z = window.output(x, len(weight))
+    return convolution.convolve(x, weight.transpose(0, 2, 3, 1), z, window.padding, window.stride, bias)
+
+
+@on_arrays
+def _convolve_backward(
+    x: np.ndarray, weight: np.ndarray, grad: np.ndarray, window: Window, of_x: bool, of_weight: bool
+) -> tuple[np.ndarray | None, np.ndarray | None]:
+    filters, layout = weight.transpose(0, 2, 3, 1), (window.padding, window.stride)
+    return (
+        convolution.input_gradient(grad, filters, maps.empty(*x.shape[:4]), *layout) if of_x else None,
+        convolution.filter_gradient(x, grad, filters.shape, *layout).transpose(0, 3, 1, 2) if of_weight else None,
+    )
 
 
 class Depthwise(Function):
@@ -79,33 +100,34 @@ class Depthwise(Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, filters: Tensor, window: Window) -> Tensor:
-        ctx.kept = _array(x), window, _array(filters)
-        return _tensor(windows.depthwise(*ctx.kept))
+        ctx.save_for_backward(x, filters)
+        ctx.window = window
+        return _depthwise(x, window, filters)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        x, window, filters = _taken(ctx)
-        return *map(_tensor, windows.depthwise_backward(x, window, filters, _array(grads[0]))), None
+        x, filters = ctx.saved_tensors
+        return *_depthwise_backward(x, ctx.window, filters, *grads), None
 
 
 class MaxPool(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, window: Window) -> Tensor:
-        ctx.kept = (values := _array(x)), window, (pooled := windows.max_pool(values, window))
-        return _tensor(pooled)
+        ctx.save_for_backward(x, pooled := _max_pool(x, window))
+        ctx.window = window
+        return pooled
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        x, window, pooled = _taken(ctx)
-        return _tensor(windows.max_pool_backward(x, window, pooled, _array(grads[0]))), None
+        x, pooled = ctx.saved_tensors
+        return _max_pool_backward(x, ctx.window, pooled, *grads), None
 
 
 class Statistics(NamedTuple):
     """What one call of batch norm found."""
 
-    table: np.ndarray  # see `norm`
-    real: np.ndarray
-    values: int  # of each map in the batch
+    table: Tensor  # see `norm`
+    samples: int
     training: bool
 
     @classmethod
@@ -113,13 +135,18 @@ class Statistics(NamedTuple):
         cls, x: Tensor, samples: int, kept: list[Tensor], training: bool, momentum: float, epsilon: float
     ) -> Statistics:
         """`kept` is gamma, beta, and the running mean and variance, which training updates in place."""
-        blocks, height, width, count, _ = (z := _array(x)).shape
-        real, table, sums = maps.real_lanes(samples), np.zeros((count, norm.COLUMNS), np.float32), NO_SUMS
-        if training:
-            sums = maps.empty(1, blocks, count, 2)[0]
-            launch(norm.add_up, z, z, table, real, NO_MAPS, norm.NOTHING, NO_MAPS, sums)
-        norm.normalise(sums, samples, height * width, *(own.detach().numpy() for own in kept), momentum, epsilon, table)
-        return cls(table, real, samples * height * width, training)
+        return cls(_measure(x, samples, training, *kept, momentum, epsilon), samples, training)
+
+
+@on_arrays
+def _measure(z: np.ndarray, samples: int, training: bool, *settings: Any) -> np.ndarray:
+    blocks, height, width, count, _ = z.shape
+    table, sums = np.zeros((count, norm.COLUMNS), np.float32), NO_SUMS
+    if training:
+        sums = maps.empty(1, blocks, count, 2)[0]
+        launch(norm.add_up, z, z, table, maps.real_lanes(samples), NO_MAPS, norm.NOTHING, NO_MAPS, sums)
+    norm.normalise(sums, samples, height * width, *settings, table)
+    return table
 
 
 class Normalise(Function):
@@ -139,40 +166,85 @@ class Normalise(Function):
         activation: int,
         window: Window | None,
     ) -> Tensor:
-        whole, added = _array(x), NO_MAPS if addend is None else _array(addend)
-        z = windows.max_pool(whole, window, found.table) if window else whole
-        launch(norm.apply, z, found.table, found.real, added, activation, out := maps.empty(*z.shape[:4]))
-        ctx.kept = whole, z, added, found, activation, window
-        return _tensor(out)
+        z = _max_pool(x, window, found.table) if window else x
+        ctx.save_for_backward(x, z, addend, found.table)
+        ctx.settings = found.samples, found.training, activation, window
+        return _normalise(z, NO_MAPS if addend is None else addend, found.table, found.samples, activation)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        (whole, z, added, (table, real, count, training), activation, window), given = _taken(ctx), _array(grads[0])
-        grad, sums = maps.empty(*z.shape[:4]) if activation else given, maps.empty(1, len(z), len(table), 2)[0]
-        launch(norm.add_up, given, z, table, real, added, activation, grad, sums)
-        norm.normalise_backward(sums, count, table, *(affine := np.empty((2, len(table)), np.float32)))
-        if not training:  # its statistics do not depend on the batch
-            table[:, [norm.SLOPE, norm.OFFSET]] = 0
-        if window:
-            grad_x = windows.max_pool_backward(whole, window, z, grad, table, real)
-        else:
-            grad_x = grad if activation and not len(added) else maps.empty(*z.shape[:4])
-            launch(norm.apply_backward, z, table, real, grad, grad_x)
-        return _tensor(grad_x), *_tensor(affine), _tensor(grad) if len(added) else None, None, None, None
+        return *_normalise_backward(*grads, *ctx.saved_tensors, *ctx.settings), None, None, None
+
+
+@on_arrays
+def _normalise(z: np.ndarray, addend: np.ndarray, table: np.ndarray, samples: int, activation: int) -> np.ndarray:
+    launch(norm.apply, z, table, maps.real_lanes(samples), addend, activation, out := maps.empty(*z.shape[:4]))
+    return out
+
+
+@on_arrays
+def _normalise_backward(
+    given: np.ndarray,
+    x: np.ndarray,
+    z: np.ndarray,
+    addend: np.ndarray | None,
+    table: np.ndarray,
+    samples: int,
+    training: bool,
+    activation: int,
+    window: Window | None,
+) -> tuple[np.ndarray | None, ...]:
+    """The gradients of x, gamma, beta and the addend."""
+    real, affine = maps.real_lanes(samples), np.empty((2, len(table)), np.float32)
+    grad, sums = maps.empty(*z.shape[:4]) if activation else given, maps.empty(1, len(z), len(table), 2)[0]
+    launch(norm.add_up, given, z, table, real, NO_MAPS if addend is None else addend, activation, grad, sums)
+    norm.normalise_backward(sums, samples * x.shape[1] * x.shape[2], table, *affine)
+    if not training:  # its statistics do not depend on the batch
+        table[:, [norm.SLOPE, norm.OFFSET]] = 0
+    if window:
+        grad_x = windows.max_pool_backward(x, window, z, grad, table, real)
+    else:
+        grad_x = grad if activation and addend is None else maps.empty(*z.shape[:4])
+        launch(norm.apply_backward, z, table, real, grad, grad_x)
+    # Autograd may add to a gradient in place, so one that came in does not go out as another tensor.
+    return grad_x, *affine, None if addend is None else grad if activation else grad.copy()
+
+
+class Mask(NamedTuple):
+    """The arguments of `_drop` that follow x."""
+
+    keys: Tensor
+    multipliers: Tensor
+    below: float
+    gain: float
+
+    @classmethod
+    def of(cls, key: Tensor, number: int, samples: int, count: int, rate: float) -> Mask:
+        """The one that has that `number` in a pass, and `count` draws for each sample."""
+        keep, multipliers = 1 - np.float32(rate), masks.multipliers(count, key.device)
+        return cls(_lane_keys(key, number, samples), multipliers, float(masks.threshold(keep)), float(1 / keep))
+
+
+@on_arrays
+def _lane_keys(key: np.ndarray, number: int, samples: int) -> np.ndarray:
+    return masks.sample_keys(masks.derive(key.reshape(1), number), samples + -samples % LANES).reshape(-1, LANES)
 
 
 class Dropout(Function):
-    """`mask` is the arguments of `_drop` that follow x."""
-
     @staticmethod
-    def forward(ctx: Any, x: Tensor, mask: tuple[Any, ...]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, mask: Mask) -> Tensor:
         ctx.mask = mask
-        launch(_drop, _array(x), *mask, out := maps.empty(*x.shape[:4]))
-        return _tensor(out)
+        return _dropped(x, *mask)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        return Dropout.forward(ctx, grads[0], ctx.mask), None
+        return _dropped(*grads, *ctx.mask), None
+
+
+@on_arrays
+def _dropped(x: np.ndarray, *mask: Any) -> np.ndarray:
+    launch(_drop, x, *mask, out := maps.empty(*x.shape[:4]))
+    return out
 
 
 @kernel

@@ -5,6 +5,7 @@ from numba import prange
 from torch import Tensor
 
 from paceline.models.engines.simd.compiling import kernel, launch, match_torch_threads
+from paceline.models.tape import one_operator
 
 CHUNK = 8192  # values that a thread takes at a time
 _ABSENT = np.zeros((0, 0), np.float32)
@@ -49,6 +50,7 @@ def _update(
             value[i] -= average[i] / (np.sqrt(power[i]) * inverse_correction + least) * rate
 
 
+@one_operator
 def update(
     buffers: list[Tensor | None], settings: list[Tensor | None], penalised: int, beta2: float, epsilon: float
 ) -> None:

@@ -22,6 +22,10 @@ class Window(NamedTuple):
     before: int = 0
     ceil: bool = False  # a last window may run past the padding, as with torch's `ceil_mode`
 
+    @property
+    def padding(self) -> tuple[int, int]:
+        return self.above, self.before
+
     def output(self, x: np.ndarray, channels: int | None = None) -> np.ndarray:
         rows, columns = self._count(x.shape[1], self.tall, self.above), self._count(x.shape[2], self.wide, self.before)
         return maps.empty(len(x), rows, columns, channels or x.shape[3])
@@ -32,8 +36,8 @@ class Window(NamedTuple):
 
 
 def max_pool(x: np.ndarray, window: Window, norm: np.ndarray = NO_NORM) -> np.ndarray:
-    """Given batch norm's table, it takes the values that will be the largest after that. No scale may be 0."""
-    launch(_max_pool, x, *window[:5], norm, NO_LANES, pooled := window.output(x), NO_MAPS, NO_MAPS)
+    """Given batch norm's table, it takes the values that will be the largest after that."""
+    launch(_max_pool, x, tuple(window), norm, NO_LANES, pooled := window.output(x), NO_MAPS, NO_MAPS)
     return pooled
 
 
@@ -46,13 +50,13 @@ def max_pool_backward(
     real: np.ndarray = NO_LANES,
 ) -> np.ndarray:
     """With `norm`, the gradient is that of the normalised values, and goes back through batch norm too."""
-    launch(_max_pool, x, *window[:5], norm, real, pooled, grad_pooled, grad_x := maps.empty(*x.shape[:4]))
+    launch(_max_pool, x, tuple(window), norm, real, pooled, grad_pooled, grad_x := maps.empty(*x.shape[:4]))
     return grad_x
 
 
 def depthwise(x: np.ndarray, window: Window, filters: np.ndarray) -> np.ndarray:
     """`filters` are [height, width, channels]."""
-    launch(_depthwise, x, *window[:5], filters, z := window.output(x), NO_MAPS, NO_MAPS)
+    launch(_depthwise, x, tuple(window), filters, z := window.output(x), NO_MAPS, NO_MAPS)
     return z
 
 
@@ -61,18 +65,14 @@ def depthwise_backward(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The gradients of x and of the filters."""
     grad_x, grad_filters = maps.empty(*x.shape[:4]), np.zeros((len(x), *filters.shape, LANES), np.float32)
-    launch(_depthwise, x, *window[:5], filters, grad_z, grad_x, grad_filters)
+    launch(_depthwise, x, tuple(window), filters, grad_z, grad_x, grad_filters)
     return grad_x, grad_filters.sum((0, 4))
 
 
 @kernel
 def _max_pool(
     x: np.ndarray,
-    tall: int,
-    wide: int,
-    stride: int,
-    above: int,
-    before: int,
+    window: tuple[int, int, int, int, int, bool],
     norm: np.ndarray,
     real: np.ndarray,
     pooled: np.ndarray,
@@ -80,7 +80,7 @@ def _max_pool(
     grad_x: np.ndarray,
 ) -> None:
     """Writes `pooled`, or given a `grad_x` sends each gradient to its winner. A tie goes to the first."""
-    blocks, height, width, channels, _ = x.shape
+    (blocks, height, width, channels, _), (tall, wide, stride, above, before, _) = x.shape, window
     for index in prange(blocks):
         block = np.int64(index)
         ready = 0  # the rows of `grad_x` that have their first values. Each gets them just before it is needed
@@ -126,7 +126,8 @@ def _pool_pixel(
             for y in range(tall):
                 for i in range(wide):
                     best = larger(best, load(x, (block, top + y, left + i, c)) * sign)
-            store(pooled, at, best * sign)
+            tied = len(norm) and norm[c, SCALE] == 0
+            store(pooled, at, load(x, (block, top, left, c)) if tied else best * sign)
             continue
         best, grad = load(pooled, at) * sign, load(grad_pooled, at) * scale
         for y in range(tall):
@@ -140,18 +141,14 @@ def _pool_pixel(
 @kernel
 def _depthwise(
     x: np.ndarray,
-    tall: int,
-    wide: int,
-    stride: int,
-    above: int,
-    before: int,
+    window: tuple[int, int, int, int, int, bool],
     filters: np.ndarray,
     z: np.ndarray,
     grad_x: np.ndarray,
     grad_filters: np.ndarray,
 ) -> None:
     """Writes z, or given a `grad_x` takes z for its gradient. `grad_filters` has a part for each block and lane."""
-    blocks, height, width, channels, _ = x.shape
+    (blocks, height, width, channels, _), (tall, wide, stride, above, before, _) = x.shape, window
     for index in prange(blocks):
         block = np.int64(index)
         for element in range(height * width * channels if len(grad_x) else 0):

@@ -18,6 +18,7 @@ from paceline.models.engines.simd.lanes import LANES
 from paceline.models.params import Params
 from paceline.models.sresnet.simd.activation import DropoutKeys
 from paceline.models.sresnet.simd.layer import SimdLayer
+from paceline.models.tape import one_operator
 
 NO_KEYS = np.zeros((0, LANES), np.int32)
 POOL = windows.Window(2, 2, 2)
@@ -35,6 +36,7 @@ class _Pass(NamedTuple):
 
 class SimdEngine(ReferenceEngine):
     name = "simd"
+    replayable = True
 
     def load(self, slot: int, params: Params, state: State) -> None:
         super().load(slot, params, state)
@@ -97,15 +99,23 @@ class _Network(nn.Module):
         return self.plain.output(self._dense(self._trunk.forward(x, run), run))
 
     def differentiate(self, x: Tensor, key: Tensor, loss_of: Callable[[Tensor], Tensor]) -> Tensor:
-        run = self._begin(len(x), key)
-        h = self._trunk.forward(x, run)
-        hidden = self._dense(h, run).requires_grad_()
+        hidden = self._to_hidden(x, key).requires_grad_()
         loss = loss_of(self.plain.output(hidden))
         loss.backward()
-        assert hidden.grad is not None
-        grad = self._last.backward(maps.from_images(hidden.grad.numpy()[:, :, None, None]))
-        self._trunk.back(self._last.input_gradient(grad).reshape(h.shape))
+        self._back(hidden.grad)
         return loss.detach()
+
+    @one_operator
+    def _to_hidden(self, x: Tensor, key: Tensor) -> Tensor:
+        run = self._begin(len(x), key)
+        h = self._trunk.forward(x, run)
+        self._shape = h.shape
+        return self._dense(h, run)
+
+    @one_operator
+    def _back(self, grad_hidden: Any) -> None:
+        grad = self._last.backward(maps.from_images(grad_hidden.numpy()[:, :, None, None]))
+        self._trunk.back(self._last.input_gradient(grad).reshape(self._shape))
 
     def _begin(self, samples: int, key: Tensor | None = None) -> _Pass:
         """With a `key` it is a training pass, with the masks that the plain module would draw."""

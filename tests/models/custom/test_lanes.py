@@ -142,6 +142,13 @@ def test_calls_between_convolutions(call, uncovered):
     assert assert_as_plain(module, (19, 2, 8, 7)) == uncovered
 
 
+def test_norm_whose_scale_is_zero_passes_the_first_of_each_window_to_the_pool():
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.MaxPool2d(3, 2, 1))
+    module[1].weight.data = torch.tensor([0, 1, -1, 0.0])
+    assert not assert_as_plain(module, (19, 2, 8, 7))
+
+
 @pytest.mark.parametrize("name", public_nets.CASES)
 def test_published_networks_run_wholly_on_the_kernels(name):
     """Rounding changes a few winners of rectifiers and maxima, and with them whole gradients."""

@@ -174,7 +174,7 @@ def test_a_step_takes_denormal_numbers_for_zero_and_nothing_else_does(monkeypatc
         return (torch.tensor(torch.finfo().tiny) / 2).item()
 
     cohort, seen = trained.regressor()[0], []
-    step = cohort.engine.step
+    step, cohort.taped = cohort.engine.step, False
     monkeypatch.setattr(cohort.engine, "step", lambda batch: seen.append(halved()) or step(batch))
     cohort.train_steps(1)
     assert seen == [0] and halved() > 0
