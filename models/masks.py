@@ -17,28 +17,32 @@ from torch import Tensor
 from paceline.models.tape import one_operator
 
 SPREAD, FIRST, SECOND = 0x61C88647, 0x2C1B3C6D, 0x297A2D39
+_HALF, _RANGE = np.float32(0.5), np.float32(2.0**32 + 2.0**10)
 AUGMENTATION = -1  # the layer number that the input's augmentation draws from
 
 
+def scramble(bits: Any) -> None:
+    """A bijection, in place. The `&` makes a signed shift a logical one. Numba compiles this too."""
+    bits ^= (bits >> 15) & 0x1FFFF
+    bits *= FIRST
+    bits ^= (bits >> 13) & 0x7FFFF
+    bits *= SECOND
+
+
 @one_operator
-def _scramble[Bits: (Tensor, np.ndarray)](bits: Bits) -> Bits:
-    """A bijection, in place. The `&` makes a signed shift a logical one."""
-    own: Any = bits.numpy() if isinstance(bits, Tensor) and bits.device.type == "cpu" else bits
-    own ^= (own >> 15) & 0x1FFFF
-    own *= FIRST
-    own ^= (own >> 13) & 0x7FFFF
-    own *= SECOND
+def _scrambled[Bits: (Tensor, np.ndarray)](bits: Bits) -> Bits:
+    scramble(bits.numpy() if isinstance(bits, Tensor) and bits.device.type == "cpu" else bits)
     return bits
 
 
 def derive[Bits: (Tensor, np.ndarray)](key: Bits, number: Bits | int) -> Bits:
     """An independent key: a step's from a seed, or a layer's from a step's."""
-    return _scramble(_scramble(key * SPREAD) + number)
+    return _scrambled(_scrambled(key * SPREAD) + number)
 
 
 @cache  # never evicted: a CUDA graph may hold the address
 def multipliers(count: int, device: torch.device) -> Tensor:
-    return _scramble(torch.arange(1, count + 1, dtype=torch.int32, device=device) * SPREAD) | 1
+    return _scrambled(torch.arange(1, count + 1, dtype=torch.int32, device=device) * SPREAD) | 1
 
 
 def sample_keys[Bits: (Tensor, np.ndarray)](key: Bits, count: int) -> Bits:
@@ -47,12 +51,12 @@ def sample_keys[Bits: (Tensor, np.ndarray)](key: Bits, count: int) -> Bits:
         odd = multipliers(count, torch.device("cpu")).numpy()
     else:
         odd = multipliers(count, key.device)
-    return _scramble(odd ^ key[..., None])
+    return _scrambled(odd ^ key[..., None])
 
 
 def threshold(keep: Any) -> Any:
     """What a draw must be below to be kept. `keep` is float32. The range is stretched, so that 1 keeps every draw."""
-    return (keep - 0.5) * (2.0**32 + 2.0**10)
+    return (keep - _HALF) * _RANGE
 
 
 def kept(samples: Tensor, count: int, below: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from paceline.models import masks
+from paceline.models.engines import simd
 
 # Gives a scaled mask, or None to keep everything, from its number in the pass, its shape and the module's rate.
 Masks = Callable[[int, tuple[int, int], float], Tensor | None]
@@ -24,7 +25,16 @@ def draw(key: Tensor, number: int, shape: tuple[int, int], rate: Tensor) -> Tens
     return masks.keep_mask(masks.derive(key, number), shape, keep).mul_(scale[..., None, None])
 
 
-def keyed(key: Tensor) -> Masks:
+def quickest_draw(device: torch.device) -> Callable[..., Tensor]:
+    """`draw`, or a kernel that gives the same."""
+    if device.type != "cpu" or simd.obstacle():
+        return draw
+    from paceline.models.engines.simd import draws
+
+    return draws.draw
+
+
+def keyed(key: Tensor, draw: Callable[..., Tensor] = draw) -> Masks:
     """One member's masks, at the rates that its module asks for."""
 
     def mask(number: int, shape: tuple[int, int], rate: float) -> Tensor | None:

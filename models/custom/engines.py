@@ -64,7 +64,10 @@ class Taped(OneByOne):
 
     def __init__(self, model: CustomModel, params: Params, schema: Schema, slots: int, device: torch.device) -> None:
         super().__init__(model, params, schema, slots, device)
-        self.replayable = self._trace.replayable
+        self.replayable, self._draw = self._trace.replayable, dropout.quickest_draw(device)
+
+    def _mode(self, key: Tensor) -> dropout.Masked:
+        return dropout.Masked(dropout.keyed(key, self._draw))
 
 
 class ChannelsLastOneByOne(Taped):
@@ -76,7 +79,7 @@ class ChannelsLastOneByOne(Taped):
         return {name: w.to(memory_format=torch.channels_last) if w.dim() == 4 else w for name, w in weights.items()}
 
     def _mode(self, key: Tensor) -> dropout.Masked:
-        return dropout.Masked(dropout.keyed(key), channels_last=True)
+        return dropout.Masked(dropout.keyed(key, self._draw), channels_last=True)
 
 
 class Simd(ChannelsLastOneByOne):
@@ -130,6 +133,7 @@ class _OneModule(Engine):
         self._dropping = [number for number, rate in enumerate(rates) if rate or varying]
         self._shapes: dict[torch.Size, list[tuple[int, int]]] = {}  # of the masks, by the shape of the batch
         self._occupied: set[int] = set()
+        self._draw = dropout.quickest_draw(device)
 
     def load(self, slot: int, params: Params, state: State) -> None:
         self._stack.load(slot, params, state)
@@ -155,7 +159,7 @@ class _OneModule(Engine):
             self._module.train()
         losses, rows = torch.zeros_like(batch.eta), self._rows()
         key, rates, shapes = batch.key[rows], self._rates[rows], self._mask_shapes(batch.x[0])
-        masks = {number: dropout.draw(key, number, shapes[number], rates[:, number]) for number in self._dropping}
+        masks = {number: self._draw(key, number, shapes[number], rates[:, number]) for number in self._dropping}
         self._differentiate(rows, batch, masks, losses)
         self._stack.update(batch, rows)
         return losses

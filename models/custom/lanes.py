@@ -17,7 +17,7 @@ from torch.nn import functional
 from paceline.models.custom import dropout
 from paceline.models.custom.stand_ins import Pending, maps_of, ordinary, pending_of, stand_in, values_of
 from paceline.models.custom.trace import METADATA, call_name
-from paceline.models.engines.simd import functions
+from paceline.models.engines.simd import draws, functions
 from paceline.models.engines.simd.norm import RELU, SILU
 from paceline.models.engines.simd.windows import Window
 
@@ -45,7 +45,7 @@ class InLanes(dropout.Masked):
     """Serves one forward pass. `uncovered` gains the name of each call that took maps out of the kernels."""
 
     def __init__(self, key: Tensor, uncovered: set[str]) -> None:
-        super().__init__(dropout.keyed(key), channels_last=True)
+        super().__init__(dropout.keyed(key, draws.draw), channels_last=True)
         self._key, self._uncovered = key, uncovered
 
     def _call(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -68,7 +68,7 @@ class InLanes(dropout.Masked):
         own, count = values_of(x), math.prod(shape[1:])
         if not own or not 0 < rate < 1 or shape[1] != x.shape[1] or (inplace and own.images is not None):
             return super()._drop(x, shape, rate, inplace)
-        mask = functions.Mask.of(self._key, next(self._numbers), len(x), count, rate)
+        mask = self._key, next(self._numbers), count, rate
         return stand_in(functions.Dropout.apply(own.as_maps(), mask), x, inplace)
 
 

@@ -4,6 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paceline.models import masks
+from paceline.models.custom import dropout
+from paceline.models.engines.simd import draws
 
 KEYS = st.integers(-(2**31), 2**31 - 1).map(lambda key: torch.tensor(key, dtype=torch.int32))
 
@@ -68,3 +70,11 @@ def test_a_members_mask_ignores_its_neighbours(keys, shape):
     assert torch.equal(stacked, torch.stack(keys)) and together.shape == (len(keys), *shape)
     for key, probability, mask in zip(keys, keep, together, strict=True):
         assert torch.equal(masks.keep_mask(key, shape, probability), mask)
+
+
+@given(st.integers(-(2**31), 2**31 - 1), st.integers(0, 500), st.integers(1, 40), st.integers(1, 70), st.floats(0, 1))
+def test_kernel_draws_the_same_masks(key, number, samples, count, rate):
+    keys, rates = torch.tensor([key, key // 3], dtype=torch.int32), torch.tensor([rate, 0.3])
+    for own in (slice(None), 0):
+        arguments = keys[own], number, (samples, count), rates[own]
+        assert torch.equal(draws.draw(*arguments), dropout.draw(*arguments))

@@ -11,7 +11,10 @@ from typing import Any
 import numba
 import torch
 
-_FOUNDATION = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+from paceline.models import masks
+
+_SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(masks.__file__)]
+_FOUNDATION = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
 
 inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)  # for several kernels

@@ -8,14 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 from torch.autograd import Function
 
-from paceline.models import masks
-from paceline.models.engines.simd import convolution, maps, norm, windows
-from paceline.models.engines.simd.compiling import kernel, launch
-from paceline.models.engines.simd.lanes import LANES, draws, full, load, store
+from paceline.models.engines.simd import convolution, draws, maps, norm, windows
+from paceline.models.engines.simd.compiling import launch
 from paceline.models.engines.simd.maps import NO_MAPS, NO_SUMS
 from paceline.models.engines.simd.windows import Window
 from paceline.models.tape import one_operator
@@ -40,6 +37,7 @@ def on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
 
 _from_images, _to_images = on_arrays(maps.from_images), on_arrays(maps.to_images)
 _depthwise, _depthwise_backward = on_arrays(windows.depthwise), on_arrays(windows.depthwise_backward)
+_dropped = on_arrays(draws.dropped)
 _max_pool, _max_pool_backward = on_arrays(windows.max_pool), on_arrays(windows.max_pool_backward)
 
 
@@ -210,49 +208,14 @@ def _normalise_backward(
     return grad_x, *affine, None if addend is None else grad if activation else grad.copy()
 
 
-class Mask(NamedTuple):
-    """The arguments of `_drop` that follow x."""
-
-    keys: Tensor
-    multipliers: Tensor
-    below: float
-    gain: float
-
-    @classmethod
-    def of(cls, key: Tensor, number: int, samples: int, count: int, rate: float) -> Mask:
-        """The one that has that `number` in a pass, and `count` draws for each sample."""
-        keep, multipliers = 1 - np.float32(rate), masks.multipliers(count, key.device)
-        return cls(_lane_keys(key, number, samples), multipliers, float(masks.threshold(keep)), float(1 / keep))
-
-
-@on_arrays
-def _lane_keys(key: np.ndarray, number: int, samples: int) -> np.ndarray:
-    return masks.sample_keys(masks.derive(key.reshape(1), number), samples + -samples % LANES).reshape(-1, LANES)
-
-
 class Dropout(Function):
+    """`mask` is the arguments of `draws.dropped` that follow x."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, mask: Mask) -> Tensor:
+    def forward(ctx: Any, x: Tensor, mask: tuple[Any, ...]) -> Tensor:
         ctx.mask = mask
         return _dropped(x, *mask)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         return _dropped(*grads, *ctx.mask), None
-
-
-@on_arrays
-def _dropped(x: np.ndarray, *mask: Any) -> np.ndarray:
-    launch(_drop, x, *mask, out := maps.empty(*x.shape[:4]))
-    return out
-
-
-@kernel
-def _drop(x: np.ndarray, keys: np.ndarray, multipliers: np.ndarray, below: float, gain: float, out: np.ndarray) -> None:
-    """As `masks.kept`. With a multiplier for each channel alone, it drops whole channels."""
-    for index in prange(len(x)):
-        block = np.int64(index)
-        for first in range(0, x[0].size // LANES, len(multipliers)):
-            for element in range(len(multipliers)):
-                at, kept = (block, 0, 0, first + element), draws(keys, (block,), multipliers[element]) < full(below)
-                store(out, at, load(x, at) * kept * full(gain))
