@@ -16,8 +16,11 @@ from paceline.models import masks
 _SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(masks.__file__)]
 _FOUNDATION = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
 
-inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
-helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)  # for several kernels
+_INNER: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+allocating = numba.njit(**_INNER)
+# These two can make no array, and so count no references, which takes two atomic operations for each array of a call.
+helper = numba.njit(_nrt=False, **_INNER)
+inlined = numba.njit(_nrt=False, forceinline=True, **_INNER)
 
 
 def kernel(function: Callable[..., Any], parallel: bool = False) -> Any:

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from paceline.models import masks
 from paceline.models.engines.simd import maps
-from paceline.models.engines.simd.compiling import helper, kernel, launch
+from paceline.models.engines.simd.compiling import allocating, helper, kernel, launch
 from paceline.models.engines.simd.lanes import LANES, draws, full, load, store
 from paceline.models.tape import one_operator
 
 _CPU = torch.device("cpu")
-_SPREAD, _scramble, _threshold = masks.SPREAD, helper(masks.scramble), helper(masks.threshold)
+_SPREAD, _scramble, _threshold = masks.SPREAD, allocating(masks.scramble), helper(masks.threshold)
 
 
 def sample_keys(key: np.ndarray, number: int, samples: int) -> np.ndarray:

@@ -4,14 +4,14 @@ from functools import lru_cache
 
 import numpy as np
 
-from paceline.models.engines.simd.compiling import helper, inlined, kernel
+from paceline.models.engines.simd.compiling import allocating, inlined, kernel
 from paceline.models.engines.simd.lanes import LANES, prefetch, transpose
 
 NO_MAPS = np.zeros((0, 0, 0, 0, LANES), np.float32)
 NO_SUMS = np.zeros((0, 0, 2, LANES), np.float32)
 
 
-@helper
+@allocating
 def vectors(rows: int, count: int) -> np.ndarray:
     """[rows, count, LANES], in which each vector is one line of the cache."""
     memory = np.empty((rows * count + 1) * LANES, np.float32)
