@@ -12,14 +12,14 @@ from paceline.models.custom.code import Code
 from paceline.models.errors import InputError, nearest, one_line
 from paceline.search.checks.problem import versions
 from paceline.search.checks.reading import MEMORY
-from paceline.search.checks.script_settings import UNKNOWN, settings
+from paceline.search.checks.script_settings import UNKNOWN, Script
 from paceline.search.checks.user_process import Died, UserProcess
 from paceline.search.spec.own_space import GROUP, OwnSpace, installed, own_space
 from paceline.search.spec.study_spec import Range, SpecError, StudySpec
 from paceline.search.storage.record import Origin
 from paceline.search.worker.own.function import Function, examine
 
-ITERATIONS = 100  # of a Trainable class that nothing else ends, as under Tune's ASHA
+ITERATIONS = 100  # of a trainable that nothing else ends, as under Tune's ASHA
 SAYS_DONE = r"""["']done["']|\bdone=|\bDONE\b|\x04done"""  # in source, or in a pickle
 
 
@@ -42,12 +42,12 @@ class OwnProblem:
                 is_class = process.call(examine, function, bool(spec.params))
             except Died as error:
                 raise InputError(f"train: cannot load {spec.train}: {error}") from None
-        _check_direction(spec, function)
+        _check_direction(spec, script := Script(function))
         stop, notes = spec.stop, []
-        if spec.params and not stop and (stop := _ending(spec, function, is_class)):
+        if spec.params and not stop and (stop := _ending(spec, function, script, is_class)):
             reached = " or ".join(f"{name} {value:g}" for name, value in stop.items())
             notes.append(f"a trial is complete at {reached}; `stop` changes that")
-        elif spec.params and not stop and _stops(function):
+        elif spec.params and not stop and _stops(script):
             notes.append("the script's own `stop` cannot be read; unless its trials end by themselves, set `stop`")
         notes += [
             f"params.{name} takes whole numbers; for fractions, write an end with a point, as {domain.low:.1f}"
@@ -99,12 +99,12 @@ def _code_of_module(name: str, folder: Path | None) -> Code:
         raise InputError(f"train: cannot load {name}: {one_line(error)}") from None
 
 
-def _check_direction(spec: StudySpec, function: Function) -> None:
+def _check_direction(spec: StudySpec, script: Script) -> None:
     """A spec that forgets `maximize` would crown the worst trial."""
     calls = {"create_study", "TuneConfig", "run", "ASHAScheduler", "AsyncHyperBandScheduler"}
     said = {
         tuple(str(word).startswith("max") for word in (words if isinstance(words, list | tuple) else [words]))
-        for words in settings(function, calls, {"direction", "directions", "mode"})
+        for words in script.settings(calls, {"direction", "directions", "mode"})
         if words is not UNKNOWN
     }
     if "maximize" not in spec.model_fields_set and len(said) == 1 and len(theirs := said.pop()) == len(spec.objective):
@@ -114,19 +114,19 @@ def _check_direction(spec: StudySpec, function: Function) -> None:
             raise SpecError(("maximize", f"{cause}, or `maximize: []` if less is better"))
 
 
-def _stops(function: Function) -> list[Any]:
-    return [stop for stop in settings(function, {"RunConfig", "run"}, {"stop"}) if stop]
+def _stops(script: Script) -> list[Any]:
+    return [stop for stop in script.settings({"RunConfig", "run"}, {"stop"}) if stop]
 
 
-def _ending(spec: StudySpec, function: Function, is_class: bool) -> dict[str, float]:
+def _ending(spec: StudySpec, function: Function, script: Script, is_class: bool) -> dict[str, float]:
     """Many trainables go on until Tune stops them."""
-    if len(stops := _stops(function)) == 1 and isinstance(stops[0], dict):
+    if len(stops := _stops(script)) == 1 and isinstance(stops[0], dict):
         return stops[0]
     schedulers = {"ASHAScheduler", "AsyncHyperBandScheduler", "HyperBandScheduler"}
-    longest, units = [*settings(function, schedulers, {"max_t"})], {*settings(function, schedulers, {"time_attr"})}
+    longest, units = script.settings(schedulers, {"max_t"}), {*script.settings(schedulers, {"time_attr"})}
     if len(longest) == 1 and len(units) <= 1 and UNKNOWN not in (*longest, *units):
         return {next(iter(units), "training_iteration"): longest[0]}
-    if is_class and not function.mentions(SAYS_DONE):
+    if (is_class or script.reports_for_ever()) and not function.mentions(SAYS_DONE):
         epochs = spec.params.get("epochs")
         return {"training_iteration": epochs if isinstance(epochs, int) else ITERATIONS}
     return {}

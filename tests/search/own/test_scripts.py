@@ -88,6 +88,25 @@ def test_stop_that_only_running_would_tell_is_named(tmp_path):
     assert "own `stop` cannot be read" in checked(tmp_path, params={"x": 1}).notes[0]
 
 
+OPTION = "parser.add_argument('-n', '--max-epochs', default=7); RunConfig(stop={'epoch': args.max_epochs})"
+
+
+@pytest.mark.parametrize(
+    ("loop", "search", "stop"),
+    [
+        ("while True: tune.report({})", "RunConfig(stop=Plateau())", {"training_iteration": 100}),
+        ("for _ in itertools.count(): report({})", "pass", {"training_iteration": 100}),
+        ("while True: tune.report({'done': config})", "pass", {}),
+        ("while True: tune.report({}); break", "pass", {}),
+        ("for _ in range(500): tune.report({})", "pass", {}),
+        ("while True: tune.report({})", OPTION, {"epoch": 7}),
+    ],
+)
+def test_function_that_nothing_would_end_is_given_an_end(tmp_path, loop, search, stop):
+    write(tmp_path, f"def train(config):\n {loop}\ndef main(): {search}")
+    assert checked(tmp_path, params={"x": 1}).function.stop == stop
+
+
 def test_relative_paths_read_the_project_and_write_the_trials_own_files(tmp_path):
     project = tmp_path / "project"
     for name, text in {"data/rows.txt": "1", "../above.txt": "2", "best.txt": "old", "log.txt": "a"}.items():
