@@ -8,6 +8,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+from paceline.search.imports import collect_seldom
+
+collect_seldom()
 CUDA = torch.cuda.is_available()
 if not CUDA:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
@@ -54,3 +57,19 @@ def home(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("PACELINE_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def empty_database(tmp_path_factory):
+    from paceline.search.tracking.client import connect
+
+    file = tmp_path_factory.mktemp("mlflow") / "mlflow.db"
+    connect(f"sqlite:///{file}")
+    return file
+
+
+@pytest.fixture
+def database(home, empty_database):
+    """Saves the home the seconds that MLflow takes to make its database."""
+    home.mkdir(exist_ok=True)
+    empty_database.copy(home / "mlflow.db")

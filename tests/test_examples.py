@@ -15,6 +15,7 @@ from tests.processes import ONE_WORKER, paceline
 from tests.search.own.local import Local
 
 ROOT = Path(__file__).parents[1]
+pytestmark = pytest.mark.usefixtures("database")
 
 
 def test_guide_quotes_the_example_as_it_is():

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from paceline.models.errors import InputError
+from paceline.search.imports import collect_seldom
 
 if TYPE_CHECKING:
     from paceline.models.predictor import Predictor
@@ -291,7 +292,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     logging.basicConfig(format="%(message)s")
-    gc.set_threshold(50_000)  # for good, since the large imports come late. They make many objects and no garbage
+    collect_seldom()
     try:
         return args.handler(args)
     except (InputError, OSError) as error:

@@ -19,6 +19,7 @@ from typing import Any
 from paceline.models.activity import doing
 from paceline.models.errors import InputError, one_line
 from paceline.search.errors import StudyFailed
+from paceline.search.imports import collect_seldom
 from paceline.search.worker.watchdog import FIRST, Watchdog, post_mortem, stall_seconds
 
 POLL = 0.1  # seconds
@@ -111,4 +112,5 @@ def _serve(line: Connection, record: Path) -> None:
 
 
 if __name__ == "__main__":
+    collect_seldom()
     _serve(Connection(int(sys.argv[1])), Path(sys.argv[2]))

@@ -78,7 +78,7 @@ def test_study_from_start_to_predictions_and_then_extended(tmp_path, capsys):
     assert f"val_loss {run.study.trials()[1].value:.4g}" in output(capsys, "rerun", "tiny", 1).splitlines()[-1]
 
     before = run.study.trials()
-    with Run(tiny_spec(pruner="none", budget={"trials": 7}, resources=ONE_WORKER), tmp_path) as longer:
+    with Run(tiny_spec(pruner="none", budget={"trials": 7}), tmp_path) as longer:
         extended = longer.result()
     assert longer.study.trials()[:4] == before and extended["counts"]["complete"] == 7
     models = [(one["best"]["number"], one["best"].get("ensemble", {}).get("trials")) for one in (summary, extended)]

@@ -11,7 +11,7 @@ from paceline.search.worker.checkpoints import Checkpoint
 from tests.benchmarks import faulty_net
 from tests.processes import ONE_WORKER, Run, paceline, until
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("database")]
 
 
 @pytest.fixture(autouse=True)

@@ -20,6 +20,7 @@ from tests.search.simulation import spec_of
 
 ROOT = Path(__file__).parents[3]
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+pytestmark = pytest.mark.usefixtures("database")
 BRIEF = {"budget": {"trials": 2}, "confirm": {"top": 1, "seeds": 1}}
 
 
@@ -44,7 +45,7 @@ def test_study_runs_on_the_fused_engine_from_its_start_to_the_registered_model(t
     digits = load("digits")[0]
     few = np.flatnonzero(digits.y < 2)[:100]
     np.savez(tmp_path / "few.npz", x=digits.x[few, :, 2:6, 2:6], y=digits.y[few])
-    settings = {"epochs": 1, "batch_size": 12, "eta": [0.05, 0.1]}  # each launch costs the interpreter a while
+    settings = {"epochs": 2, "batch_size": 16, "eta": [0.05, 0.1]}  # each launch costs the interpreter a while
     summary = study(tmp_path, "pretend", tiny_spec(settings, data={"path": "few.npz"}, **BRIEF))
     assert (summary["state"], summary["engine"], summary["notes"]) == ("finished", "fused", [])
     assert summary["mlflow"]["model"] == "models:/tiny/1"

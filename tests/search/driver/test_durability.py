@@ -11,7 +11,7 @@ from paceline.search.worker.checkpoints import Checkpoint
 from tests.benchmarks.faults import inject
 from tests.processes import ONE_WORKER, Run, assert_mirrored, free_port, paceline, tiny_spec, until
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("database")]
 
 
 def saved_epochs(run):

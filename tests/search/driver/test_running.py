@@ -9,7 +9,7 @@ from paceline.search import InputError, run
 from paceline.search.cluster.connection import connect
 from tests.processes import ONE_WORKER, tiny_spec
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("database")]
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -6,18 +6,9 @@ from paceline.search.tracking.client import connect
 from tests.search.tracking.mirrored import trained
 
 
-@pytest.fixture(scope="session")
-def empty_database(tmp_path_factory):
-    file = tmp_path_factory.mktemp("mlflow") / "mlflow.db"
-    connect(f"sqlite:///{file}")
-    return file
-
-
 @pytest.fixture
-def client(home, empty_database):
-    """Of the default store, with the second that its migrations take saved."""
-    home.mkdir(exist_ok=True)
-    empty_database.copy(home / "mlflow.db")
+def client(database):
+    """Of the default store."""
     return connect(tracking_uri())
 
 

@@ -102,6 +102,7 @@ def test_trial_that_raises_or_diverges_ends_alone():
 
 def test_trial_that_its_engine_fails_goes_on_as_the_plain_module(monkeypatch):
     step = SimdEngine.step
+    monkeypatch.setattr(SimdEngine, "replayable", False)
     monkeypatch.setattr(SimdEngine, "step", lambda self, batch: 1 / 0 if batch.step.max() > 2 else step(self, batch))
     training = start([trial(0)], SResNetModel())
     report = finish(training)["trial-0"]
