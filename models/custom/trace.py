@@ -144,12 +144,13 @@ def trace(module: nn.Module, schema: Schema, loss: Callable[[Tensor, Tensor], Te
         "its backward pass runs layers again": recomputes,
     }
     obstacle = next((reason for reason, found in obstacles.items() if found), None)
+    replayable = not (obstacle or forward or backward)
     weights = [weight.detach() for weight in module.parameters()]
     gradients = [weight.grad for weight in module.parameters() if weight.grad is not None]
     layout = [(name, weight.shape, weight.requires_grad) for name, weight in module.named_parameters()]
     return Trace(
         hashlib.sha256(
-            repr((layout, training.log, evaluation.log, len(training.rates), obstacle)).encode()
+            repr((layout, training.log, evaluation.log, len(training.rates), obstacle, replayable)).encode()
         ).hexdigest(),
         repr([value.item(), *(float(part.double().abs().sum()) for part in (*weights, *gradients))]),
         tuple(training.rates),
@@ -158,5 +159,5 @@ def trace(module: nn.Module, schema: Schema, loss: Callable[[Tensor, Tensor], Te
         sum(tensor.numel() for tensor in training.made.values()) // ROWS,
         recomputes,
         obstacle,
-        not (obstacle or forward or backward),
+        replayable,
     )
