@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 # A member's state: the plain module's `state_dict`, plus entries whose names begin with OPTIMIZER.
@@ -41,8 +42,7 @@ class Memory:
         try:
             yield
         finally:
-            for tensor, copy in zip(changed, before, strict=True):
-                tensor.copy_(copy)
+            torch._foreach_copy_(changed, before)
 
 
 class Engine(ABC):

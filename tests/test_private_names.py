@@ -26,6 +26,7 @@ USED = {
         "optuna.storages._rdb.models:TrialModel",
         "optuna.storages.journal._storage:JournalOperation.SET_TRIAL_INTERMEDIATE_VALUE",
     ],
+    "models/custom/dropout.py": ["torch.nn.functional:_in_projection_packed"],
     "models/torch_internals.py": [
         "torch:Tensor._version",
         "torch:ops.aten.add.Tensor._schema",

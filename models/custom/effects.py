@@ -22,21 +22,21 @@ _CONSTANTS = (int, float, str, tuple, frozenset, range, slice, type(None), torch
 
 
 @contextmanager
-def watched() -> Iterator[set[str]]:
-    """Yields a set, which gains the name of each function of the user's that runs and may have an effect."""
-    acting: set[str] = set()
+def watched() -> Iterator[list[str]]:
+    """Yields a list, which gains the name of the first function that runs and may have an effect."""
+    acting: list[str] = []
     importing: FrameType | None = None  # an import runs only once, whatever it does
 
     def notice(frame: FrameType, event: str, _: object) -> None:
         nonlocal importing
         if importing:
-            importing = None if event == "return" and frame is importing else importing
-        elif event == "call" and (package := _package(frame)) == "importlib":
-            importing = frame
-        elif event == "call" and _is_users(package) and _acts(frame):
-            acting.add(frame.f_code.co_name)
-        elif event == "call" and _may_act(package) and frame.f_back and _is_users(_package(frame.f_back)):
-            acting.add(frame.f_back.f_code.co_name)
+            if event == "return" and frame is importing:
+                importing = None
+        elif event == "call" and not acting:
+            if _package(frame) == "importlib":
+                importing = frame
+            elif _has_effect(frame):
+                acting.append(frame.f_code.co_name)
 
     before = sys.getprofile()
     sys.setprofile(notice)
@@ -44,6 +44,13 @@ def watched() -> Iterator[set[str]]:
         yield acting
     finally:
         sys.setprofile(before)
+
+
+def _has_effect(frame: FrameType) -> bool:
+    """The user's code is read. The standard library's is judged by its package, where the user's code calls it."""
+    if _is_users(package := _package(frame)):
+        return _acts(frame)
+    return _may_act(package) and frame.f_back is not None and _is_users(_package(frame.f_back))
 
 
 def _package(frame: FrameType) -> str:

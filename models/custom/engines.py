@@ -111,7 +111,8 @@ class _OneModule(Engine):
 
     def __init__(self, model: CustomModel, params: Params, schema: Schema, slots: int, device: torch.device) -> None:
         self._model, self._schema, self._slots, self._device = model, schema, slots, device
-        self.capturable, self.replayable = device.type == "cuda", model.trace(params, schema).replayable
+        trace = model.trace(params, schema)
+        self.capturable, self.replayable = device.type == "cuda", trace.replayable
         self._module = move(model.build(params, schema), device)
         self._stack = Stack(self._template(), params.optimizer, slots, device)
         self._weights, self._grads = self._stack.views(self._stack.values), self._stack.views(self._stack.grads)
@@ -128,7 +129,7 @@ class _OneModule(Engine):
         for tensor in saved.values():
             if tensor.is_floating_point():
                 tensor.data.fill_(torch.nan)
-        rates, varying = model.trace(params, schema).rates, bool(model.rate_names(params, schema))
+        rates, varying = trace.rates, bool(model.rate_names(params, schema))
         self._rates = torch.zeros(slots, len(rates), device=device)
         self._dropping = [number for number, rate in enumerate(rates) if rate or varying]
         self._shapes: dict[torch.Size, list[tuple[int, int]]] = {}  # of the masks, by the shape of the batch

@@ -152,7 +152,10 @@ class Cohort:
             self._graph.run(self._step)
         else:
             with without_denormals():
-                self._tape.run(self._step) if self.taped else self._step()
+                if self.taped:
+                    self._tape.run(self._step)
+                else:
+                    self._step()
 
     def evaluate(self, call: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
         """The engine's `predict` or `features` on each slot's rows [K, N], in chunks."""
